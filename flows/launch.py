@@ -1,0 +1,67 @@
+"""Running the suite from this process, against whichever server there is."""
+
+import time
+from contextlib import ExitStack
+from uuid import UUID
+
+from rlperf_core.errors import RlperfError
+from rlperf_core.flows import server
+from rlperf_core.pipeline import steps
+from rlperf_core.pipeline.run import Run
+from rlperf_core.privacy import redact
+
+
+def orchestrate(run: Run) -> None:
+    """If Prefect fails, the run is completed without it, and that is reported as a problem."""
+    try:
+        _under_prefect(run)
+    except RlperfError:
+        raise
+    except Exception as error:  # noqa: BLE001 - Prefect's client raises many kinds
+        problem = redact(f"Prefect could not run the flow ({type(error).__name__}: {error}).")
+        run.problems.append(problem)
+        if run.record.finished is None:
+            run.progress.note(f"{problem} Going on without it.")
+        steps.complete_directly(run)
+        steps.publish(run)
+
+
+def _under_prefect(run: Run) -> None:
+    with ExitStack() as stack:
+        embedded = not server.use_existing(run.home)
+        run.progress.started("Prefect and MLflow", "starting")
+        wait = stack.enter_context(server.own_server(run.home)) if embedded else None
+        with steps.fetching_history(run):
+            from rlperf_core.flows.suite import suite
+
+            server.log_to_file(run.home)
+        if wait:
+            try:
+                wait()
+            except RlperfError as error:
+                raise ConnectionError(error) from error
+        named = suite.with_options(
+            flow_run_name=f"{run.record.machine} {run.record.profile} {run.record.id}"
+        )
+        state = named(run, return_state=True)
+        if state.name not in ("Completed", "Warning", "Regression", "Error"):
+            state.result()  # Raises what ended the flow.
+        if embedded and run.record.flow_run_id:
+            _wait_until_recorded(UUID(run.record.flow_run_id))
+
+
+def _wait_until_recorded(flow_run_id: UUID, seconds: float = 10) -> None:
+    """Task runs reach the server as events, in order. Stopping it early would lose the last."""
+    from prefect.client.orchestration import get_client
+    from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+
+    ours = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
+    deadline = time.monotonic() + seconds
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            tasks = client.read_task_runs(flow_run_filter=ours)
+            if any(
+                task.name == "publish" and task.state and task.state.is_final() for task in tasks
+            ):
+                return
+            time.sleep(0.1)

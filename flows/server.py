@@ -1,0 +1,126 @@
+"""Finding or starting a Prefect server. Prefect reads its settings once, so this comes first."""
+
+import json
+import logging
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rlperf_core.errors import UsageError
+from rlperf_core.home import Home
+from rlperf_core.processes import answers, free_port, owned, python_module, wait_until_serving
+
+_SERVICE = "PREFECT_SERVER_SERVICES_{}_ENABLED"
+# Each polls the database, on the CPUs that are being measured, for features that we do not use.
+_NEVER_NEEDED = ("PAUSE_EXPIRATIONS", "FOREMAN")
+_ONLY_FOR_SERVE = ("SCHEDULER", "LATE_RUNS", "TRIGGERS", "CANCELLATION_CLEANUP", "REPOSSESSOR")
+
+
+def _address_file(home: Home) -> Path:
+    return home.prefect / "address.json"
+
+
+def secret_file(home: Home) -> Path:
+    return home.prefect / "secret"
+
+
+def _secret(home: Home) -> str:
+    """Other users of the machine can reach loopback too. The login is `rlperf:<secret>`."""
+    home.prefect.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with (
+        suppress(FileExistsError),
+        os.fdopen(
+            os.open(secret_file(home), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w"
+        ) as file,
+    ):
+        file.write(f"rlperf:{secrets.token_urlsafe(24)}")
+    return secret_file(home).read_text().strip()
+
+
+def _point_at(home: Home, url: str) -> None:
+    bypass = ",".join(
+        filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"))
+    )
+    os.environ.update(
+        PREFECT_API_URL=url,
+        PREFECT_API_AUTH_STRING=_secret(home),
+        PREFECT_HOME=str(home.prefect),
+        no_proxy=bypass,
+    )
+
+
+def served_url(home: Home) -> str | None:
+    """The API of this home's running `rlperf serve`."""
+    with suppress(OSError, ValueError, KeyError):
+        address = json.loads(_address_file(home).read_text())
+        if answers(f"{address['url']}/health") and Path(f"/proc/{address['pid']}").exists():
+            return str(address["url"])
+    return None
+
+
+def use_existing(home: Home) -> bool:
+    """Point Prefect at the user's server, or else at this home's `rlperf serve`."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    # The default waits a minute for a dead server.
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
+    if os.environ.get("PREFECT_API_URL"):
+        return True
+    if url := served_url(home):
+        _point_at(home, url)
+    return url is not None
+
+
+def log_to_file(home: Home) -> None:
+    """Call after importing Prefect, which replaces the handlers."""
+    home.logs.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(home.logs / "prefect.log", mode="w")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.getLogger().addHandler(handler)
+
+
+@contextmanager
+def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Callable[[], None]]:
+    """Start a server on loopback for the block. The yielded call waits until it is ready.
+
+    A lasting one has the UI and the scheduler, and other commands with this home find it.
+    """
+    try:
+        port = free_port(port)
+    except OSError as error:
+        raise UsageError(
+            f"Port {port} cannot be used ({error.strerror}). Pick another with --port."
+        ) from error
+    url, log = f"http://127.0.0.1:{port}/api", home.logs / "prefect-server.log"
+    _point_at(home, url)
+    unneeded = _NEVER_NEEDED if lasting else _NEVER_NEEDED + _ONLY_FOR_SERVE
+    environment = {
+        **os.environ,
+        **{_SERVICE.format(name): "false" for name in unneeded},
+        "PREFECT_SERVER_API_AUTH_STRING": _secret(home),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(lasting),
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+        "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
+    }
+    command = python_module("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
+    command += (
+        ["--ui", "--scheduler"] if lasting else ["--no-ui", "--no-scheduler", "--no-late-runs"]
+    )
+    with (
+        log.open("w") as output,
+        owned(
+            command, grace=5, env=environment, cwd=home.prefect, stdout=output, stderr=output
+        ) as server,
+    ):
+
+        def wait() -> None:
+            wait_until_serving("Prefect", server, f"{url}/health", log)
+            if lasting:
+                _address_file(home).write_text(json.dumps({"url": url, "pid": server.pid}))
+
+        try:
+            yield wait
+        finally:
+            if lasting:
+                _address_file(home).unlink(missing_ok=True)

@@ -1,0 +1,3 @@
+from rlperf_core.cli.app import main
+
+main()

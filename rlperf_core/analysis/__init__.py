@@ -1,0 +1,1 @@
+"""Verdicts, causes and advice: pure functions of records and numbers."""

@@ -1,0 +1,181 @@
+"""Gives every metric and the run a verdict. It can be called again as results come in."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from rlperf_core.analysis.baseline import History
+from rlperf_core.analysis.detector import Assessment, assess, within_run_noise
+from rlperf_core.analysis.expectations import Expect, shortfalls
+from rlperf_core.analysis.health import health_findings
+from rlperf_core.analysis.limits import gpu_of
+from rlperf_core.analysis.thresholds import Override, is_bandwidth, thresholds_for
+from rlperf_core.analysis.wording import count, quantity
+from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
+
+Overrides = Mapping[str, Override]
+
+# Two healthy machines differ by more than two runs on one.
+_BORROWED_FAIL, _BORROWED_NOISE = 0.5, 0.04
+_HOW = {"step": "", "lasting": " for three runs now", "drift": ", after a slow decline"}
+
+
+def judge(record: Record, history: History, overrides: Overrides, expect: Expect) -> None:
+    def findings_of(view: Record) -> list[Finding]:
+        assessments = dict(_assessments(view, history, overrides))
+        regressions = apply_assessments(view.metrics, assessments)
+        return [*regressions, *health_findings(view), *shortfalls(view, expect)]
+
+    for metric in record.metrics.values():
+        metric.suspect = metric.note = metric.recheck = None
+    record.findings = [*findings_of(record), *_lost_gpus(record, history)]
+    if again := _as_measured_again(record):
+        _confirm(record, findings_of(again))
+    record.findings.sort(key=lambda found: found.severity != "fail")
+    _mark_metrics(record)
+
+
+def verdict_of(record: Record) -> RunVerdict:
+    severities = {finding.severity for finding in record.findings}
+    if "fail" in severities:
+        return "fail"
+    main = {result.name for result in record.benchmarks}
+    results = [*record.benchmarks, *(again for again in record.rechecks if again.name in main)]
+    if any(result.status == "failed" for result in results):
+        return "error"
+    return "warn" if severities else "pass"
+
+
+def unconfirmed(record: Record) -> list[str]:
+    """The benchmarks that would fail the run, and have not been measured a second time."""
+    failing = (name for f in record.findings if f.severity == "fail" for name in f.metrics)
+    names = dict.fromkeys(record.metrics[name].benchmark for name in failing)
+    return [name for name in names if name and not record.recheck(name)]
+
+
+def bandwidth_failures(record: Record) -> list[str]:
+    confirmed = (f for f in record.findings if f.severity == "fail" and f.confirmed)
+    return [name for finding in confirmed for name in finding.metrics if is_bandwidth(name)]
+
+
+def _assessments(
+    record: Record, history: History, overrides: Overrides
+) -> Iterator[tuple[str, Assessment]]:
+    for result in record.benchmarks:
+        for name, figure in result.measurements.items():
+            if not figure.judged:
+                continue
+            limits = thresholds_for(name, overrides)
+            if figure.low is not None and figure.high is not None:
+                own_noise = (figure.high - figure.low) / 4 / figure.value
+                limits = replace(limits, noise=max(limits.noise, own_noise))
+            values, gpu = history.baseline(name, result.key), gpu_of(record, name)
+            lent = (
+                []
+                if values or not gpu
+                else history.borrowed(name, result.key, gpu.mig_name or gpu.name)
+            )
+            record.metrics[name].borrowed = bool(lent)
+            if not lent:
+                yield name, assess(values, figure.value, limits, figure.lower_is_better)
+                continue
+            # Their order means nothing, so they count as one run at their middle.
+            limits = replace(limits, fail=max(limits.fail, _BORROWED_FAIL), noise=_BORROWED_NOISE)
+            found = assess([sorted(lent)[len(lent) // 2]], figure.value, limits)
+            yield name, replace(found, runs=len(lent))
+
+
+def apply_assessments(
+    metrics: Mapping[str, Metric], assessments: Mapping[str, Assessment]
+) -> list[Finding]:
+    """Write the assessments into the metrics, and return a finding for each loss."""
+    findings, excused = [], within_run_noise(assessments)
+    for name, found in assessments.items():
+        metric = metrics[name]
+        metric.verdict, metric.baseline, metric.baseline_runs = (
+            found.verdict,
+            found.baseline,
+            found.runs,
+        )
+        metric.noise = found.noise
+        metric.change = (metric.value - found.baseline) / found.baseline if found.baseline else None
+        if name in excused:
+            metric.verdict = "ok"
+            metric.note = f"a lone marginal loss, as noise gives among {len(assessments)} metrics"
+        elif found.verdict == "warn" or found.verdict == "fail":
+            where = " on other machines with this GPU" if metric.borrowed else ""
+            message = (
+                f"{name} lost {found.loss:.0%} of its rate{_HOW[found.rule or 'step']}: "
+                f"{quantity(metric.value, metric.unit)} against "
+                f"{quantity(found.baseline or 0, metric.unit)} over {count(found.runs, 'run')}{where}."
+            )
+            findings.append(
+                Finding(kind="regression", severity=found.verdict, message=message, metrics=[name])
+            )
+    return findings
+
+
+def _lost_gpus(record: Record, history: History) -> Iterator[Finding]:
+    good = history.last_good()
+    was_reset = any(
+        d.kind == "reset" and good and d.at > good.started for _, d in history.decisions
+    )
+    now = len(record.hardware.gpus)
+    if good and not was_reset and not record.hardware.gpu_error and now < len(good.gpu_uuids):
+        # Only a warning: a container or a job may simply have been given fewer.
+        message = (
+            f"This machine shows {count(now, 'GPU')}, but run {good.id} had {len(good.gpu_uuids)}."
+        )
+        yield Finding(kind="gpus", severity="warn", message=message)
+
+
+def _as_measured_again(record: Record) -> Record | None:
+    repeats = [r for r in record.rechecks if r.status == "ok" and record.benchmark(r.name)]
+    if not repeats:
+        return None
+    metrics = {name: metric.model_copy() for name, metric in record.metrics.items()}
+    view = record.model_copy(update={"metrics": metrics})
+    for result in repeats:
+        view.add(result)
+        for name, figure in result.measurements.items():
+            if name in record.metrics:
+                record.metrics[name].recheck = figure.value
+    return view
+
+
+def _confirm(record: Record, second: list[Finding]) -> None:
+    repeated = {name for f in second if f.severity == "fail" for name in f.metrics}
+    for finding in record.findings:
+        metrics = [record.metrics[name] for name in finding.metrics]
+        if finding.severity != "fail" or not metrics or metrics[0].recheck is None:
+            continue
+        finding.confirmed = bool(repeated & set(finding.metrics))
+        again = quantity(metrics[0].recheck, metrics[0].unit)
+        if finding.confirmed:
+            finding.message += f" A fresh process confirmed it: {again}."
+        else:
+            finding.severity = "warn"
+            finding.message += f" It did not repeat in a fresh process: {again}."
+
+
+def _mark_metrics(record: Record) -> None:
+    worst: dict[str, Finding] = {}
+    for finding in record.findings:
+        for name in finding.metrics:
+            metric = record.metrics[name]
+            again = record.recheck(metric.benchmark)
+            if finding.severity == "fail" and again and again.status != "ok":
+                finding.severity, finding.confirmed = "warn", False
+                finding.message += f" It could not be measured again: {again.reason}."
+            if finding.confirmed is False:
+                metric.suspect = "the loss was not confirmed"
+            elif finding.kind == "contention":
+                metric.suspect = "other work competed for the CPUs"
+            worst.setdefault(name, finding)
+    for name, finding in worst.items():
+        record.metrics[name].verdict = finding.severity
+    starved = {gpu.index for name in bandwidth_failures(record) if (gpu := gpu_of(record, name))}
+    for result in record.benchmarks:
+        if result.gpu in starved and result.stage != "lowlevel":
+            for name in result.measurements:
+                if not is_bandwidth(name):
+                    record.metrics[name].suspect = f"the bandwidth of gpu{result.gpu} failed"

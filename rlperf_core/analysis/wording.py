@@ -1,0 +1,34 @@
+"""Numbers and lists as people read them."""
+
+import math
+from collections.abc import Sequence
+
+
+def number(value: float) -> str:
+    """At least three significant digits, and never an exponent in the usual range."""
+    if value == round(value) or abs(value) >= 100:
+        return f"{value:,.0f}" if abs(value) < 1e15 else f"{value:.3g}"
+    if abs(value) < 1e-6:
+        return f"{value:.3g}"
+    return f"{value:.{2 - math.floor(math.log10(abs(value)))}f}"
+
+
+def quantity(value: float, unit: str) -> str:
+    return f"{number(value)}{'' if unit in ('%', '×', '') else ' '}{unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def listing(items: Sequence[str], most: int = 4) -> str:
+    if len(items) > most:
+        return f"{', '.join(items[: most - 1])} and {len(items) - most + 1} more"
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
+def count(amount: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{amount:,} {noun}{'' if amount == 1 else plural}"

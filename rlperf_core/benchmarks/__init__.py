@@ -1,0 +1,1 @@
+"""The workloads. Importing a benchmark loads no heavy library; preparing it does."""

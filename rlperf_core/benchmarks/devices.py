@@ -1,0 +1,70 @@
+"""Getting a torch device that is proven to work, and timing work on it."""
+
+from collections.abc import Callable
+
+import torch
+
+from rlperf_core.harness.benchmark import Benchmark, Context, UnusableDevice
+from rlperf_core.harness.sampling import Timer, wall_timer
+from rlperf_core.records.hardware import Gpu
+
+
+def open_device(benchmark: Benchmark, context: Context) -> torch.device:
+    """Seed torch and set its threads. A GPU benchmark gets its GPU or an error, never the CPU."""
+    torch.set_num_threads(benchmark.thread_count(context))
+    torch.manual_seed(benchmark.seed)
+    gpu = context.hardware.gpu(benchmark.gpu)
+    if gpu is None:
+        return torch.device("cpu")
+    try:
+        # Only a launch proves it: is_available() is true for a card that torch has no kernels for.
+        torch.ones(8, device="cuda").sum().item()
+    except (RuntimeError, AssertionError) as error:
+        if "out of memory" in str(error):
+            raise
+        raise UnusableDevice(mismatch(gpu, torch.__version__, torch.version.cuda, error)) from error
+    return torch.device("cuda")
+
+
+def mismatch(gpu: Gpu, version: str, built_for: str | None, error: Exception) -> str:
+    """Why this torch cannot run on this GPU."""
+    mend = "Install a matching torch, or keep the machine's own with RLPERF_KEEP_TORCH=1"
+    if built_for is None:
+        return f"{gpu.name} is present, but torch {version} is a CPU-only build. {mend}"
+    # A driver runs any CUDA of its own major version or an older one.
+    if gpu.cuda and int(built_for.split(".")[0]) > int(gpu.cuda.split(".")[0]):
+        return (
+            f"torch {version} is built for CUDA {built_for}, but driver {gpu.driver} supports "
+            f"only up to CUDA {gpu.cuda}. {mend}"
+        )
+    if "no kernel image" in str(error):
+        return (
+            f"torch {version} (CUDA {built_for}) has no kernels for {gpu.name}, compute "
+            f"capability {gpu.capability}. {mend}"
+        )
+    detail = str(error).strip().partition("\n")[0]
+    return (
+        f"torch {version} (CUDA {built_for}) cannot start a kernel on {gpu.name} with driver "
+        f"{gpu.driver}: {detail}"
+    )
+
+
+def event_timer(step: Callable[[], object], repeats: int) -> float:
+    """Time on the GPU's own clock, for work that the host only queues."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(repeats):
+        step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def timer_for(device: torch.device) -> Timer:
+    return event_timer if device.type == "cuda" else wall_timer
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

@@ -1,0 +1,1 @@
+"""Vectorised environments: Atari, and any Gymnasium or EnvPool id."""

@@ -1,0 +1,143 @@
+"""What all environment engines share: the task, frame counting, and the search for settings."""
+
+import itertools
+import pickle
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, require
+from rlperf_core.harness.meter import Meter
+from rlperf_core.harness.parallel import doubling
+from rlperf_core.harness.sampling import Workload
+from rlperf_core.harness.search import Search
+from rlperf_core.records.results import Curve, Point, Stage
+
+FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
+# Beyond this, starting the environments takes longer than any run would sample them.
+_MOST_ENVS_PER_WORKER = 32
+
+
+class Setting(NamedTuple):
+    workers: int
+    envs: int
+    batch: int
+
+
+Move = Callable[[Setting], Setting | None]
+
+
+def _resized(setting: Setting, batch: int, ratio: int | None = None) -> Setting | None:
+    envs = batch * (ratio or setting.envs // setting.batch)
+    fits = 1 <= envs <= _MOST_ENVS_PER_WORKER * setting.workers
+    return Setting(setting.workers, envs, batch) if fits else None
+
+
+def larger_batch(setting: Setting) -> Setting | None:
+    return _resized(setting, setting.batch * 2)
+
+
+def more_in_flight(setting: Setting) -> Setting | None:
+    return _resized(setting, setting.batch, setting.envs // setting.batch + 1)
+
+
+def fewer_in_flight(setting: Setting) -> Setting | None:
+    ratio = setting.envs // setting.batch - 1
+    return _resized(setting, setting.batch, ratio) if ratio >= 2 else None
+
+
+def more_workers(setting: Setting) -> Setting | None:
+    workers = setting.workers + max(1, setting.workers // 2)
+    return setting._replace(workers=workers) if workers <= setting.envs else None
+
+
+def fewer_workers(setting: Setting) -> Setting | None:
+    workers = setting.workers - max(1, setting.workers // 4)
+    return setting._replace(workers=workers) if workers else None
+
+
+THREAD_POOL_MOVES = (larger_batch, more_workers, fewer_workers)
+ASYNC_MOVES = (*THREAD_POOL_MOVES, more_in_flight, fewer_in_flight)
+
+
+class Engine(Benchmark):
+    """The bare name is the rule-of-thumb setting, which is judged. `.best` is the search's."""
+
+    incidental = frozenset({"sweep", "search_seconds"})
+    setup_seconds = 3.0
+    moves: ClassVar[Sequence[Move]] = ()
+    envs_per_worker: ClassVar[int] = 1
+
+    stage: Stage = "atari"
+    unit: str = "frames/s"
+    env: str = "Pong"
+    atari: bool = True  # `env` is a game, played with the standard preprocessing.
+    sweep: bool = True
+    search_seconds: float = Field(4.0, ge=0)
+
+    @abstractmethod
+    def open(self, setting: Setting, context: Context) -> Preparation: ...
+
+    def rule_of_thumb(self, workers: int) -> Setting:
+        return Setting(workers, workers * self.envs_per_worker, workers)
+
+    def prepare(self, case: str, context: Context) -> Preparation:
+        return self.open(self.rule_of_thumb(context.hardware.cpu.usable), context)
+
+    def expected_seconds(self, context: Context) -> float:
+        points = len(doubling(context.hardware.cpu.usable)) - 1
+        searching = self.search_seconds + 3 if self.moves and self.search_seconds else 0
+        return super().expected_seconds(context) + (1.2 * points + searching) * self.sweep
+
+    def measure(self, meter: Meter) -> None:
+        context = meter.context
+        fixed = meter.measure("", self.prepare("", context))
+        if not self.sweep:
+            return
+        search: Search[Setting] = Search(lambda setting: meter.probe(self.open(setting, context)))
+        sweep = [self.rule_of_thumb(count) for count in doubling(context.hardware.cpu.usable)]
+        search.rates[sweep[-1]] = fixed.value
+        winner = search.climb(search.best_of(sweep), self.moves, self.search_seconds)
+        tried = {
+            setting: Point(x=setting.workers, y=rate, settings=setting._asdict())
+            for setting, rate in search.rates.items()
+        }
+        meter.add("sweep", Curve(x="workers", unit=self.unit, points=[tried[s] for s in sweep]))
+        probes = [point.model_copy(update={"x": n}) for n, point in enumerate(tried.values())]
+        meter.add("search", Curve(x="probe", unit=self.unit, points=probes))
+        # The luckiest of many probes reads high, so the winner has to show its rate again.
+        if winner != sweep[-1]:
+            again = meter.measure("best", self.open(winner, context), judged=False)
+            if again.value > fixed.value:
+                return
+        meter.add("best", fixed.model_copy(update={"judged": False}))
+
+    def workload(
+        self, setting: Setting, space: Any, step: Callable[[Any], tuple[Any, ...]]
+    ) -> Workload:
+        """Random actions from one environment's `space`; `step` returns what Gymnasium's does."""
+        from gymnasium.vector.utils import batch_space
+
+        batched = batch_space(space, setting.batch)
+        batched.seed(self.seed)
+        actions = itertools.cycle([batched.sample() for _ in range(64)])
+
+        def check() -> None:
+            seen = set()
+            for _ in range(200):
+                observation, reward = step(next(actions))[:2]
+                shape = (setting.batch, STACK, SIDE, SIDE)
+                require(not self.atari or observation.shape == shape, "the frames' shape is wrong")
+                seen.add(pickle.dumps((observation, reward)))
+                if len(seen) > 1:
+                    return
+            require(False, "the observations never changed")
+
+        return Workload(
+            step=lambda: step(next(actions)),
+            work=setting.batch * (FRAME_SKIP if self.atari else 1),
+            check=check,
+            settings=setting._asdict(),
+        )

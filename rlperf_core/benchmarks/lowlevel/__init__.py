@@ -1,0 +1,1 @@
+"""Compute, transfer, memory and disk."""

@@ -1,0 +1,1 @@
+"""MuJoCo over a growing number of processes."""

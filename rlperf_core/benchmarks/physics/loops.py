@@ -1,0 +1,123 @@
+"""Three ways to step a simulation. Each runs in one process, and restarts when an episode ends."""
+
+from typing import TYPE_CHECKING
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch
+
+from rlperf_core.benchmarks.physics import scene
+from rlperf_core.harness.benchmark import require
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Loop:
+    """`step` does `work` simulation steps."""
+
+    work = 1
+    _span = 1  # How far one call moves an episode on.
+
+    def __init__(self, qpos: scene.Array, warnings: scene.Array, seed: int) -> None:
+        self.qpos, self._warnings = qpos, warnings
+        self.rng = np.random.default_rng(seed)
+        self._steps = 0
+        self._start = qpos.copy()
+
+    def step(self) -> None:
+        if self._steps % scene.EPISODE_STEPS == 0:
+            self._require_stable()
+            self.restart()
+            self._start = self.qpos.copy()
+        self.advance()
+        self._steps += self._span
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def advance(self) -> None:
+        raise NotImplementedError
+
+    def _require_stable(self) -> None:
+        # MuJoCo restarts a diverged simulation by itself, and only counts a warning.
+        diverged = self._warnings[..., int(mujoco.mjtWarning.mjWARN_BADQACC)].any()
+        require(np.isfinite(self.qpos).all() and not diverged, "the simulation diverged")
+
+    def check(self) -> None:
+        self._require_stable()
+        require((self.qpos != self._start).any(axis=-1).all(), "nothing moved in the simulation")
+
+
+class _Single(Loop):
+    def __init__(self, model: mujoco.MjModel, seed: int, is_arena: bool = True) -> None:
+        self.model, self.data, self._is_arena = model, mujoco.MjData(model), is_arena
+        super().__init__(self.data.qpos, self.data.warning.number, seed)
+
+    def restart(self) -> None:
+        mujoco.mj_resetData(self.model, self.data)
+        if self._is_arena:
+            self.qpos[:] = scene.starting_positions(self.rng)
+        elif self.model.nkey:
+            mujoco.mj_resetDataKeyframe(self.model, self.data, 0)
+
+
+class PhysicsAlone(_Single):
+    """MuJoCo with almost no Python: random controls, held for many steps."""
+
+    work = _span = 50
+
+    def advance(self) -> None:
+        limits = self.model.actuator_ctrlrange
+        low, high = np.where(self.model.actuator_ctrllimited[:, None], limits, (-1, 1)).T
+        self.data.ctrl[:] = self.rng.uniform(low, high)
+        mujoco.mj_step(self.model, self.data, nstep=self._span)
+
+
+class TorchLoop(_Single):
+    """The plain loop: at every step, one call to a torch network gives the wheel commands."""
+
+    def __init__(self, model: mujoco.MjModel, seed: int, network: "nn.Module") -> None:
+        super().__init__(model, seed)
+        self._network = network
+
+    def advance(self) -> None:
+        import torch
+
+        with torch.no_grad():
+            wheels = self._network(torch.from_numpy(scene.sense(self.qpos)))
+        self.data.ctrl[:] = wheels.numpy().ravel()
+        mujoco.mj_step(self.model, self.data)
+
+
+def torch_network(population: scene.Population, individual: int) -> "nn.Module":
+    import torch
+    from torch import nn
+
+    first, second = nn.Linear(scene.INPUTS, scene.HIDDEN), nn.Linear(scene.HIDDEN, scene.OUTPUTS)
+    for layer, weight, bias in (
+        (first, population.first, population.first_bias),
+        (second, population.second, population.second_bias),
+    ):
+        layer.weight.data = torch.tensor(weight[individual].T)
+        layer.bias.data = torch.tensor(bias[individual, 0])
+    return nn.Sequential(first, nn.Tanhshrink(), second, nn.Tanh())
+
+
+class BatchedLoop(Loop):
+    """A whole population at once: one call for the physics, a few for all the networks."""
+
+    def __init__(self, model: mujoco.MjModel, seed: int, size: int) -> None:
+        self._batch = Batch(model, nsim=size, nthread=1)
+        self._ctrl = self._batch.bind("ctrl")
+        super().__init__(self._batch.bind("qpos"), self._batch.warning[..., 1], seed)
+        self.population = scene.Population(size, self.rng)
+        self.work = size
+
+    def restart(self) -> None:
+        self._batch.reset()
+        self.qpos[:] = [scene.starting_positions(self.rng) for _ in self.qpos]
+
+    def advance(self) -> None:
+        self._ctrl[:] = self.population.act(scene.sense(self.qpos))
+        self._batch.step()

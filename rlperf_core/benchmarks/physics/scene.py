@@ -1,0 +1,89 @@
+"""Five robots and three pieces of food in a walled world, and what the robots sense."""
+
+import mujoco
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+ROBOTS, FOODS = 5, 3
+INPUTS, HIDDEN, OUTPUTS = 5, 3, 2
+EPISODE_STEPS = 1000
+_HALF_WORLD = 5.0
+
+# Bodies slide and turn in the plane. A wheel is a force at the robot's side, and the joints'
+# damping stands for the ground's drag.
+_ROBOT = """
+<body pos="0 0 0.18">
+  <joint type="slide" axis="1 0 0" damping="20"/><joint type="slide" axis="0 1 0" damping="20"/>
+  <joint type="hinge" axis="0 0 1" damping="1"/>
+  <geom type="sphere" size="0.175" mass="10"/>
+  <site name="left{0}" pos="0 0.15 0"/><site name="right{0}" pos="0 -0.15 0"/>
+</body>"""
+_WHEELS = """
+<motor site="left{0}" gear="15 0 0 0 0 0"/><motor site="right{0}" gear="15 0 0 0 0 0"/>"""
+_FOOD = """
+<body pos="0 0 0.18">
+  <joint type="slide" axis="1 0 0" damping="60"/><joint type="slide" axis="0 1 0" damping="60"/>
+  <geom type="cylinder" size="0.5 0.17" mass="20"/>
+</body>"""
+_WALLS = "".join(
+    f'<geom type="plane" size="5 1 1" pos="{-_HALF_WORLD * x} {-_HALF_WORLD * y} 0" '
+    f'zaxis="{x} {y} 0"/>'
+    for x, y in ((1, 0), (-1, 0), (0, 1), (0, -1))
+)
+
+
+def build() -> mujoco.MjModel:
+    return mujoco.MjModel.from_xml_string(f"""
+<mujoco>
+  <option timestep="0.01"/>
+  <worldbody>
+    <geom type="plane" size="5 5 1"/>{_WALLS}
+    {"".join(map(_ROBOT.format, range(ROBOTS)))}{_FOOD * FOODS}
+  </worldbody>
+  <actuator>{"".join(map(_WHEELS.format, range(ROBOTS)))}</actuator>
+</mujoco>""")
+
+
+def starting_positions(rng: np.random.Generator) -> Array:
+    """Bodies at random places on a grid that is wide enough to keep them apart."""
+    cells = rng.choice(25, ROBOTS + FOODS, replace=False)
+    places = (np.stack(np.divmod(cells, 5), axis=1) - 2) * 1.8
+    robots = np.column_stack((places[:ROBOTS], rng.uniform(-np.pi, np.pi, ROBOTS)))
+    return np.concatenate((robots.ravel(), places[ROBOTS:].ravel()))
+
+
+def sense(qpos: Array) -> Array:
+    """Each robot's five inputs, from joint positions of shape (..., nq).
+
+    They are the pull of the food and of the other robots, ahead and to the left, and how far
+    outward the robot is heading. Positions are complex numbers, so a product turns them.
+    """
+    robots, foods = qpos[..., : 3 * ROBOTS], qpos[..., 3 * ROBOTS :]
+    at = robots[..., 0::3] + 1j * robots[..., 1::3]
+    into_own_frame = np.exp(-1j * robots[..., 2::3])
+    inputs = np.empty((*at.shape, INPUTS))
+    for column, things in ((0, foods[..., 0::2] + 1j * foods[..., 1::2]), (2, at)):
+        offset = things[..., None, :] - at[..., None]
+        pull = (offset * (1 / (offset.real**2 + offset.imag**2 + 0.25))).sum(-1) * into_own_frame
+        inputs[..., column], inputs[..., column + 1] = pull.real, pull.imag
+    inputs[..., 4] = (at * into_own_frame).real / _HALF_WORLD
+    return inputs
+
+
+class Population:
+    """One 5→3→2 network for each individual; an individual's five robots share it."""
+
+    def __init__(self, size: int, rng: np.random.Generator) -> None:
+        self.first = rng.normal(size=(size, INPUTS, HIDDEN))
+        self.first_bias = rng.normal(size=(size, 1, HIDDEN))
+        self.second = rng.normal(size=(size, HIDDEN, OUTPUTS))
+        self.second_bias = rng.normal(size=(size, 1, OUTPUTS))
+
+    def act(self, inputs: Array) -> Array:
+        """Wheel commands of shape (individuals, robots × 2)."""
+        hidden = inputs @ self.first + self.first_bias
+        hidden -= np.tanh(hidden)  # Tanhshrink
+        wheels: Array = np.tanh(hidden @ self.second + self.second_bias)
+        return wheels.reshape(len(inputs), -1)

@@ -1,0 +1,85 @@
+"""The MuJoCo benchmarks."""
+
+import hashlib
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, FilePath
+
+from rlperf_core.benchmarks.physics.scaling import Scaling
+from rlperf_core.harness.benchmark import BadParameter, Context
+from rlperf_core.harness.sampling import Workload
+
+if TYPE_CHECKING:
+    from rlperf_core.benchmarks.physics.loops import Loop
+
+
+class Simulation(Scaling):
+    requires = ("mujoco",)
+
+    @abstractmethod
+    def loop(self, seed: int) -> "Loop": ...
+
+    @contextmanager
+    def member(self, seed: int, context: Context) -> Iterator[Workload]:
+        loop = self.loop(seed)
+        yield Workload(step=loop.step, work=loop.work, check=loop.check)
+
+
+class Reference(Simulation):
+    """Five robots in MuJoCo, driven by a torch network at every step."""
+
+    requires = ("mujoco", "torch")
+    setup_seconds = 4.0
+
+    def loop(self, seed: int) -> "Loop":
+        import numpy as np
+
+        from rlperf_core.benchmarks.physics import loops, scene
+
+        population = scene.Population(1, np.random.default_rng(seed))
+        return loops.TorchLoop(scene.build(), seed, loops.torch_network(population, 0))
+
+
+class Physics(Simulation):
+    """The five-robot scene with no policy: the most that MuJoCo can give."""
+
+    def loop(self, seed: int) -> "Loop":
+        from rlperf_core.benchmarks.physics import loops, scene
+
+        return loops.PhysicsAlone(scene.build(), seed)
+
+
+class Batched(Simulation):
+    """A population of five-robot scenes in mujoco.batch, each with its own network."""
+
+    individuals: int = Field(128, ge=1)
+
+    def loop(self, seed: int) -> "Loop":
+        from rlperf_core.benchmarks.physics import loops, scene
+
+        return loops.BatchedLoop(scene.build(), seed, self.individuals)
+
+
+class Mjcf(Simulation):
+    """Any MJCF model under random controls, from its first keyframe if it has one."""
+
+    incidental = Simulation.incidental | {"file"}
+    file: FilePath
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "model": hashlib.sha256(self.file.read_bytes()).hexdigest()}
+
+    def loop(self, seed: int) -> "Loop":
+        import mujoco
+
+        from rlperf_core.benchmarks.physics import loops
+
+        try:
+            model = mujoco.MjModel.from_xml_path(str(self.file))
+        except ValueError as error:
+            detail = " ".join(str(error).split())
+            raise BadParameter(f"MuJoCo cannot load {self.file}: {detail}") from error
+        return loops.PhysicsAlone(model, seed, is_arena=False)

@@ -1,0 +1,1 @@
+"""The training loops. They import torch, so only a child process loads them."""

@@ -1,0 +1,56 @@
+"""Pieces that the CartPole learners share."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlperf_core.harness.benchmark import require
+
+ENV_ID = "CartPole-v1"
+
+
+def tanh_network(outputs: int, last_gain: float, width: int = 64) -> nn.Sequential:
+    """Two hidden tanh layers over CartPole's four observations, initialised orthogonally."""
+    layers = [nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, outputs)]
+    for layer, gain in zip(layers, (math.sqrt(2), math.sqrt(2), last_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+def real_cartpoles(count: int) -> "gym.vector.VectorEnv[Any, Any, Any]":
+    """Gymnasium's own environments in a loop. A finished one restarts within the same step."""
+    return gym.vector.SyncVectorEnv(
+        [lambda: gym.wrappers.RecordEpisodeStatistics(gym.make(ENV_ID))] * count,
+        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+    )
+
+
+@torch.no_grad()
+def evaluate(
+    act: Callable[[Tensor], Tensor], device: torch.device, episodes: int, seed: int
+) -> float:
+    """The mean return of a policy over whole episodes of the real environment."""
+    envs = [gym.make(ENV_ID) for _ in range(episodes)]
+    playing = [(env, env.reset(seed=seed + index)[0]) for index, env in enumerate(envs)]
+    total = 0.0
+    while playing:
+        observations = torch.from_numpy(np.stack([seen for _, seen in playing])).to(device)
+        going_on = []
+        for (env, _), action in zip(playing, act(observations).tolist(), strict=True):
+            seen, reward, terminated, truncated, _ = env.step(int(action))
+            total += float(reward)
+            if not (terminated or truncated):
+                going_on.append((env, seen))
+        playing = going_on
+    return total / episodes
+
+
+def require_finite(loss: Tensor, parameters: Iterable[Tensor]) -> None:
+    require(loss.isfinite().all(), "the loss is not finite")
+    require(all(weights.isfinite().all() for weights in parameters), "a weight is not finite")

@@ -1,0 +1,139 @@
+"""PPO with nothing in its way: tensor environments, large batches, and one CUDA graph on a GPU.
+
+The networks and the clipped objective are the reference's. An iteration has fixed shapes, reads
+nothing back to the host, and keeps all lasting state in tensors that it updates in place.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rlperf_core.benchmarks.rl.learners.cartpole import MAX_STEPS, CartPoles
+from rlperf_core.benchmarks.rl.learners.common import tanh_network
+
+# A long horizon halves the time to solve: a cart that drifts off the track takes 200 steps to go.
+GAMMA, LAMBDA, CLIP, MAX_GRADIENT_NORM = 0.995, 0.98, 0.2, 0.5
+# With rewards of this size, values lie in 0 to 1 and the critic needs no time to grow.
+REWARD = 1 - GAMMA
+
+
+class TunedPpo:
+    def __init__(
+        self,
+        device: torch.device,
+        envs: int,
+        steps: int,
+        epochs: int,
+        minibatches: int,
+        learning_rate: float,
+    ) -> None:
+        self.device, self.batch = device, envs * steps
+        self._steps, self._epochs, self._minibatches = steps, epochs, minibatches
+        # With two actions, one logit says it all.
+        self.actor = tanh_network(1, last_gain=0.01).to(device)
+        self.critic = tanh_network(1, last_gain=0.1).to(device)
+        self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
+        on_gpu = device.type == "cuda"
+        self._optimiser = torch.optim.Adam(
+            self.parameters, lr=learning_rate, eps=1e-5, fused=True, capturable=on_gpu
+        )
+        self.carts = CartPoles(envs, device)
+        self.loss = torch.zeros((), device=device)
+        self._graph = self._capture() if on_gpu else None
+
+    def _capture(self) -> "torch.cuda.CUDAGraph":
+        # Lazy initialisation (cuBLAS, Adam's state) must happen first, and on a side stream.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                self._iteration()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self._iteration()
+        return graph
+
+    @torch.no_grad()
+    def restart(self, seed: int) -> None:
+        """Forget everything, in place, so that the captured graph stays valid."""
+        torch.manual_seed(seed)
+        self.actor.load_state_dict(tanh_network(1, last_gain=0.01).state_dict())
+        self.critic.load_state_dict(tanh_network(1, last_gain=0.1).state_dict())
+        for state in self._optimiser.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+        self.carts.reset()
+
+    def iterate(self) -> None:
+        if self._graph is None:
+            self._iteration()
+        else:
+            self._graph.replay()
+
+    def act(self, seen: Tensor) -> Tensor:
+        """The most likely action."""
+        return (self.actor(seen)[:, 0] > 0).long()
+
+    @torch.no_grad()
+    def rehearse(self, episodes: int) -> float:
+        """The greedy policy's mean return over whole episodes of the tensor carts."""
+        carts = CartPoles(episodes, self.device)
+        standing, total = torch.ones(episodes, device=self.device), 0.0
+        for _ in range(MAX_STEPS):
+            total += (share := float(standing.mean()))
+            if not share:
+                break
+            standing *= ~carts.advance(self.act(carts.state.T).float())[0]
+        return total
+
+    def _iteration(self) -> None:
+        table = self._collect()
+        for _ in range(self._epochs):
+            # Minibatches take whole carts, which are independent, so no shuffle is needed.
+            for rows in table.chunk(self._minibatches, dim=1):
+                self._update(rows.reshape(-1, rows.shape[-1]))
+
+    @torch.no_grad()
+    def _collect(self) -> Tensor:
+        """A row for each step of each cart: what it saw, did and should have expected."""
+        carts, count, steps = self.carts, self.carts.state.shape[1], self._steps
+        seen = torch.empty(steps + 1, count, 4, device=self.device)
+        logits, pushes, fell, ended = torch.empty(4, steps, count, device=self.device)
+        # An action is 1 where its logit beats logistic noise: all draws happen in two calls.
+        noise = torch.rand(steps, count, device=self.device).logit_(1e-7)
+        fresh = torch.empty(steps, 4, count, device=self.device).uniform_(-0.05, 0.05)
+        for t in range(steps):
+            seen[t] = carts.state.T
+            logits[t] = self.actor(seen[t])[:, 0]
+            pushes[t] = logits[t] > noise[t]
+            fallen, timed_out = carts.advance(pushes[t])
+            over = fallen | timed_out
+            fell[t], ended[t] = fallen, over
+            carts.restart(over, fresh[t])
+        seen[steps] = carts.state.T
+
+        values = torch.cat([self.critic(rows)[..., 0] for rows in seen.chunk(self._minibatches)])
+        # A time-out is no failure: the last state's own value stands in for what would follow.
+        following = torch.where(ended.bool(), values[:-1] * (1 - fell), values[1:])
+        advantages = REWARD + GAMMA * following - values[:-1]
+        carry = (1 - ended) * (GAMMA * LAMBDA)
+        for t in reversed(range(steps - 1)):
+            advantages[t].addcmul_(carry[t], advantages[t + 1])
+        targets = advantages + values[:-1]
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        signs = pushes * 2 - 1
+        columns = (signs, functional.logsigmoid(logits * signs), advantages, targets)
+        return torch.cat((seen[:-1], torch.stack(columns, dim=-1)), dim=-1)
+
+    def _update(self, rows: Tensor) -> None:
+        seen = rows[:, :4].contiguous()
+        sign, old_log_prob, advantage, target = rows[:, 4:].unbind(1)
+        ratio = (functional.logsigmoid(self.actor(seen)[:, 0] * sign) - old_log_prob).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
+        loss = functional.mse_loss(self.critic(seen)[:, 0], target) - gain.mean()
+        self._optimiser.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+        self._optimiser.step()
+        self.loss.copy_(loss.detach())

@@ -1,0 +1,107 @@
+"""Multi-agent training with BenchMARL."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.synchronize import Event
+from statistics import fmean, median
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from rlperf_core.harness.benchmark import Benchmark, Context, require
+from rlperf_core.harness.sampling import Sampling, Windowed
+from rlperf_core.records.results import Curve, Measurement, Point, Sample, Stage
+
+if TYPE_CHECKING:
+    from rlperf_core.benchmarks.rl.learners.experiment import Iteration, Stepper
+
+
+class Marl(Benchmark):
+    """A BenchMARL experiment; by default MAPPO on VMAS navigation with BenchMARL's settings."""
+
+    requires = ("torch", "benchmarl")
+    incidental = frozenset({"iterations", "must_improve"})
+    stage: Stage = "rl"
+    algorithm: str = "mappo"
+    task: str = "vmas/navigation"
+    envs: int = Field(10, ge=1)
+    frames: int = Field(6000, ge=1)
+    minibatch: int = Field(400, ge=1)
+    passes: int = Field(45, ge=1)
+    learning_rate: float = Field(5e-5, gt=0)
+    experiment: dict[str, Any] = {}  # Any other field of BenchMARL's ExperimentConfig.
+    iterations: int = Field(2, ge=1)
+    must_improve: bool = False
+
+    def sampling(self, default: Sampling) -> Sampling:
+        return default.model_copy(update={"min_samples": self.iterations})
+
+    def expected_seconds(self, context: Context) -> float:
+        return 12 + self.iterations * (26 if self.envs <= 10 else 8)
+
+    def start(self, context: Context) -> "Stepper":
+        from rlperf_core.benchmarks.devices import open_device
+        from rlperf_core.benchmarks.rl.learners import experiment
+
+        settings = {
+            "on_policy_n_envs_per_worker": self.envs,
+            "off_policy_n_envs_per_worker": self.envs,
+            "on_policy_collected_frames_per_batch": self.frames,
+            "off_policy_collected_frames_per_batch": self.frames,
+            "on_policy_minibatch_size": self.minibatch,
+            "on_policy_n_minibatch_iters": self.passes,
+            "lr": self.learning_rate,
+            **self.experiment,
+        }
+        device = open_device(self, context)
+        return experiment.start(
+            self.algorithm, self.task, settings, self.seed, device, context.scratch
+        )
+
+    @contextmanager
+    def prepare(self, case: str, context: Context) -> Iterator[Windowed]:
+        stepper = self.start(context)
+        done: list[Iteration] = []
+
+        def window(_seconds: float) -> Sample:
+            done.append(last := stepper.iterate())
+            return Sample(work=last.frames, seconds=last.collection + last.training)
+
+        def check() -> None:
+            require(all(iteration.finite for iteration in done), "a loss is not finite")
+            if self.must_improve:
+                returns = [point.y for point in _learning_curve(done)]
+                third = len(returns) // 3
+                improved = third and fmean(returns[-third:]) > fmean(returns[:third])
+                require(improved, "the return did not improve, so the speed does not count")
+
+        yield Windowed(window=window, check=check, extras=lambda: _extras(done), needs_warmup=False)
+
+
+def _learning_curve(done: "list[Iteration]") -> list[Point]:
+    return [
+        Point(x=(index + 1) * iteration.frames, y=iteration.mean_return)
+        for index, iteration in enumerate(done)
+        if math.isfinite(iteration.mean_return)
+    ]
+
+
+def _extras(done: "list[Iteration]") -> dict[str, Measurement | Curve]:
+    times = {
+        "iteration_seconds": [iteration.collection + iteration.training for iteration in done],
+        "collection_seconds": [iteration.collection for iteration in done],
+        "training_seconds": [iteration.training for iteration in done],
+    }
+    return {
+        **{name: Measurement(value=median(values), unit="s") for name, values in times.items()},
+        "learning": Curve(x="frames", unit="return", points=_learning_curve(done)),
+    }
+
+
+def train_until_stopped(gpu: int | None, context: Context, training: Event) -> None:
+    """The load for a probe: reference MAPPO, with `training` set once it is under way."""
+    stepper = Marl(name="load", gpu=gpu).start(context)
+    training.set()
+    while True:
+        stepper.iterate()

@@ -1,0 +1,121 @@
+"""PPO on CartPole: the familiar number, and what the machine can really do."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+from typing import TYPE_CHECKING, NamedTuple
+
+from pydantic import Field
+
+from rlperf_core.harness.benchmark import Benchmark, Context, Incorrect
+from rlperf_core.harness.sampling import Workload
+from rlperf_core.records.results import Curve, Measurement, Point, Stage
+
+if TYPE_CHECKING:
+    from rlperf_core.benchmarks.rl.learners.tuned_ppo import TunedPpo
+
+SOLVED_RETURN, SOLVED_EPISODES = 475, 100
+
+
+class Reference(Benchmark):
+    """PPO with CleanRL's default settings on Gymnasium's CartPole-v1."""
+
+    requires = ("torch", "gymnasium")
+    setup_seconds = 5.0
+    stage: Stage = "rl"
+
+    @contextmanager
+    def prepare(self, case: str, context: Context) -> Iterator[Workload]:
+        from rlperf_core.benchmarks.devices import open_device, timer_for
+        from rlperf_core.benchmarks.rl.learners import common, reference_ppo
+
+        learner = reference_ppo.ReferencePpo(open_device(self, context), self.seed)
+        yield Workload(
+            step=learner.iterate,
+            work=reference_ppo.BATCH,
+            check=lambda: common.require_finite(learner.loss, learner.parameters),
+            timer=timer_for(learner.device),
+        )
+
+
+class Solution(NamedTuple):
+    seconds: float
+    steps: int
+    real_return: float
+    curve: list[Point]
+
+
+class Tuned(Benchmark):
+    """PPO on CartPole as tensors, as one CUDA graph on a GPU. It must solve the real task."""
+
+    requires = ("torch", "gymnasium")
+    incidental = frozenset({"seeds", "max_iterations"})
+    setup_seconds = 20.0
+    stage: Stage = "rl"
+    envs: int = Field(512, ge=2)
+    steps: int = Field(64, ge=2)
+    epochs: int = Field(1, ge=1)
+    minibatches: int = Field(16, ge=1)
+    learning_rate: float = Field(2e-3, gt=0)
+    seeds: int = Field(5, ge=1)
+    max_iterations: int = Field(100, ge=1)
+
+    @contextmanager
+    def prepare(self, case: str, context: Context) -> Iterator[Workload]:
+        from rlperf_core.benchmarks.devices import open_device, timer_for
+        from rlperf_core.benchmarks.rl.learners import common, tuned_ppo
+
+        device = open_device(self, context)
+        shape = (self.envs, self.steps, self.epochs, self.minibatches)
+        learner = tuned_ppo.TunedPpo(device, *shape, self.learning_rate)
+        solved: list[Solution] = []
+
+        def check() -> None:
+            common.require_finite(learner.loss, learner.parameters)
+            solved.extend(self._solve(learner, self.seed + n) for n in range(self.seeds))
+
+        def extras() -> dict[str, Measurement | Curve]:
+            seconds = sorted(solution.seconds for solution in solved)
+            return {
+                "solve_seconds": Measurement(
+                    value=median(seconds), unit="s", low=seconds[0], high=seconds[-1]
+                ),
+                "solve_steps": Measurement(value=median(s.steps for s in solved), unit="steps"),
+                "solved_seeds": Measurement(value=len(solved), unit="seeds"),
+                "eval_return": Measurement(value=min(s.real_return for s in solved), unit="return"),
+                "learning": Curve(x="steps", unit="return", points=solved[0].curve),
+            }
+
+        yield Workload(
+            step=learner.iterate,
+            work=learner.batch,
+            check=check,
+            extras=extras,
+            timer=timer_for(device),
+        )
+
+    def _solve(self, learner: "TunedPpo", seed: int) -> Solution:
+        """Train from scratch until the real environment is solved. Only training is timed."""
+        from rlperf_core.benchmarks.devices import synchronize
+        from rlperf_core.benchmarks.rl.learners.common import evaluate
+
+        learner.restart(seed)
+        seconds, curve = 0.0, []
+        for iteration in range(1, self.max_iterations + 1):
+            synchronize(learner.device)
+            start = time.perf_counter()
+            learner.iterate()
+            synchronize(learner.device)
+            seconds += time.perf_counter() - start
+            # The real environment is slow, so it is asked only once its tensor twin says yes.
+            score = learner.rehearse(SOLVED_EPISODES)
+            curve.append(Point(x=iteration * learner.batch, y=score))
+            if score >= SOLVED_RETURN:
+                score = evaluate(learner.act, learner.device, SOLVED_EPISODES, 1000 * seed)
+                if score >= SOLVED_RETURN:
+                    return Solution(seconds, iteration * learner.batch, score, curve)
+        raise Incorrect(
+            f"seed {seed} did not reach a return of {SOLVED_RETURN} in {self.max_iterations} "
+            "iterations, so the speed does not count"
+        )

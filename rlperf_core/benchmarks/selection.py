@@ -1,0 +1,127 @@
+"""The benchmarks of one run: the catalogue, plug-ins and the user's own, filtered and adjusted."""
+
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from importlib.metadata import entry_points
+from typing import Any, get_args
+
+from rlperf_core.benchmarks.catalogue import catalogue
+from rlperf_core.benchmarks.command import Command
+from rlperf_core.benchmarks.envs import gym_vector, pool
+from rlperf_core.benchmarks.lowlevel.network import Download
+from rlperf_core.benchmarks.physics.simulations import Mjcf
+from rlperf_core.benchmarks.rl.marl import Marl
+from rlperf_core.config.settings import Profile, Settings
+from rlperf_core.config.validation import validated
+from rlperf_core.errors import UsageError, suggest
+from rlperf_core.harness.benchmark import Benchmark
+from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.results import Stage
+
+ENTRY_POINT = "rlperf.benchmarks"
+_NOT_ATARI = {"atari": False, "unit": "steps/s"}
+_KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
+    "gymnasium": (gym_vector.Subprocess, _NOT_ATARI),
+    "gymnasium_forloop": (gym_vector.ForLoop, _NOT_ATARI),
+    "envpool": (pool.Async, _NOT_ATARI),
+    "envpool_sync": (pool.Sync, _NOT_ATARI),
+    "mjcf": (Mjcf, {}),
+    "benchmarl": (Marl, {}),
+    "command": (Command, {}),
+}
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob selects a benchmark. `rl` and `disk.read.*` match as one would hope."""
+    return any(
+        fnmatchcase(text, glob) for text in (name, f"{name}.") for glob in (pattern, f"{pattern}.*")
+    )
+
+
+def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
+    """In running order. A pattern or parameter that fits nothing is an error."""
+    offered = _offered(settings, hardware, settings.profile)
+    everything = {b.name for b in [*offered, *_offered(settings, hardware, "full")]}
+    for option in ("only", "skip", "benchmarks"):
+        for pattern in getattr(settings, option):
+            if not any(matches(name, pattern) for name in everything):
+                groups = {name.rsplit(".", cut)[0] for name in everything for cut in range(3)}
+                raise UsageError(
+                    f"{option}: no benchmark matches '{pattern}'. {suggest(pattern, groups)}"
+                )
+    chosen = [
+        benchmark
+        for benchmark in _adjusted(offered, settings)
+        if any(matches(benchmark.name, pattern) for pattern in settings.only or ["*"])
+        and not any(matches(benchmark.name, pattern) for pattern in settings.skip)
+    ]
+    if not chosen:
+        raise UsageError(
+            f"--only and --skip leave nothing to run in the {settings.profile} profile. "
+            "`rlperf list --profile full` shows every benchmark."
+        )
+    return sorted(chosen, key=lambda benchmark: get_args(Stage).index(benchmark.stage))
+
+
+def _offered(settings: Settings, hardware: Hardware, profile: Profile) -> list[Benchmark]:
+    offered = [*catalogue(hardware, profile), *_plugins(hardware, profile)]
+    if settings.expect.network_url:
+        offered.append(Download(name="network.download", url=settings.expect.network_url))
+    offered += _custom(settings, hardware, profile)
+    for name, count in Counter(benchmark.name for benchmark in offered).items():
+        if count > 1:
+            raise UsageError(f"Two benchmarks are named '{name}'. Rename the one that you added.")
+    return offered
+
+
+def _plugins(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
+    for entry in entry_points(group=ENTRY_POINT):
+        try:
+            yield from entry.load()(hardware, profile)
+        except Exception as error:
+            raise UsageError(
+                f"The benchmark plug-in '{entry.name}' ({entry.value}) cannot be loaded: "
+                f"{error!r}. Mend or uninstall its package."
+            ) from error
+
+
+def _custom(settings: Settings, hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
+    first_gpu = hardware.visible_gpus[0].index if hardware.visible_gpus else None
+    for label, table in settings.custom.items():
+        name, values = f"custom.{label}", dict(table)
+        kind = str(values.pop("kind", ""))
+        if kind not in _KINDS:
+            raise UsageError(f"{name}.kind: '{kind}' is not a kind. {suggest(kind, _KINDS)}")
+        model, defaults = _KINDS[kind]
+        if "env" in model.model_fields and "env" not in values:
+            raise UsageError(f"{name}.env: missing. Give the environment's id.")
+        if model in (Marl, Command):
+            defaults = {"gpu": first_gpu}
+        if model is Command:
+            values.setdefault("directory", ".")
+        for key in values.keys() & {"file", "directory"}:
+            values[key] = settings.resolve(str(values[key]))
+        benchmark = validated(model, {**defaults, **values, "name": name, "stage": "custom"}, name)
+        if profile != "quick" or any(matches(name, pattern) for pattern in settings.only):
+            yield benchmark
+
+
+def _adjusted(benchmarks: list[Benchmark], settings: Settings) -> list[Benchmark]:
+    """Apply [benchmarks."glob"] tables. A glob sets a parameter wherever it exists."""
+    changes: dict[str, dict[str, Any]] = {benchmark.name: {} for benchmark in benchmarks}
+    for pattern, values in settings.benchmarks.items():
+        matched = [benchmark for benchmark in benchmarks if matches(benchmark.name, pattern)]
+        known = {key for benchmark in matched for key in (*benchmark.parameters(), "timeout")}
+        for key, value in values.items():
+            if matched and key not in known:
+                raise UsageError(
+                    f"benchmarks.{pattern}.{key}: no such parameter. {suggest(key, known)}"
+                )
+            for benchmark in matched:
+                if key in type(benchmark).model_fields:
+                    changes[benchmark.name][key] = value
+    return [
+        validated(type(b), {**b.model_dump(), **changes[b.name]}, f"benchmarks.{b.name}")
+        for b in benchmarks
+    ]

@@ -1,0 +1,60 @@
+"""Virtual environments for workloads whose requirements conflict with rlperf's."""
+
+import importlib.metadata
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from rlperf_core.errors import RlperfError, UsageError, suggest
+
+_REQUIREMENTS = {
+    "sample-factory": (
+        "sample-factory==2.1.1",
+        "ale-py>=0.12,<0.13",
+        "gymnasium<1",
+        "numpy<2",
+        "opencv-python-headless<4.12",
+    )
+}
+_READY = "rlperf-ready"
+
+
+def interpreter(environments: Path, name: str) -> Path | None:
+    """The side environment's Python, if its install finished."""
+    python = environments / name / "bin/python"
+    return python if (environments / name / _READY).exists() and python.exists() else None
+
+
+def set_up(environments: Path, name: str) -> Path:
+    if name not in _REQUIREMENTS:
+        raise UsageError(f"There is no side environment '{name}'. {suggest(name, _REQUIREMENTS)}")
+    folder = environments / name
+    if interpreter(environments, name):
+        return folder
+    try:
+        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        _borrow_torch(folder)
+        pip = [str(folder / "bin/python"), "-m", "pip", "install", "--quiet"]
+        subprocess.run([*pip, *_REQUIREMENTS[name]], check=True, stdout=sys.stderr)
+        # Sample Factory asks for the OpenCV that needs a display's libraries, which servers lack.
+        headless = ["--force-reinstall", "--no-deps", _REQUIREMENTS[name][-1]]
+        subprocess.run([*pip, *headless], check=True, stdout=sys.stderr)
+    except (subprocess.CalledProcessError, OSError) as error:
+        raise RlperfError(
+            f"Could not install {name}: {error} Run the command again to retry."
+        ) from error
+    (folder / _READY).touch()
+    return folder
+
+
+def _borrow_torch(folder: Path) -> None:
+    """Link this environment's torch and its CUDA libraries in, which saves several GB."""
+    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(folder)}))
+    for distribution in importlib.metadata.distributions():
+        name = distribution.name.lower()
+        if name in ("torch", "triton") or name.startswith(("nvidia-", "cuda-")):
+            for top in {file.parts[0] for file in distribution.files or []} - {"..", "__pycache__"}:
+                if not (packages / top).exists():
+                    (packages / top).symlink_to(str(distribution.locate_file(top)))

@@ -1,0 +1,71 @@
+"""The `rlperf` command."""
+
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from rlperf_core import __version__
+from rlperf_core.cli import inspecting, judging, machine, running
+from rlperf_core.errors import RlperfError
+from rlperf_core.privacy import redact
+
+app = typer.Typer(
+    help="Is this machine healthy, what can it do for RL, and did a change break it?",
+    epilog="Exit codes: 0 pass or warn, 1 fail, 2 bad usage, 3 error.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for name, command in {
+    "run": running.run,
+    "measure": running.measure,
+    "hardware": machine.hardware,
+    "list": machine.list_benchmarks,
+    "doctor": machine.doctor,
+    "setup": machine.setup,
+    "runs": inspecting.runs,
+    "show": inspecting.show,
+    "compare": inspecting.compare,
+    "history": judging.history,
+    "check": judging.check,
+    "ui": inspecting.ui,
+}.items():
+    app.command(name)(command)
+app.add_typer(judging.baseline, name="baseline")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"rlperf {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None: ...
+
+
+def main() -> None:
+    # As exceptions, so that servers and children are stopped on the way out.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    try:
+        app(prog_name="rlperf")
+    except RlperfError as error:
+        print(f"Error: {redact(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except Exception:  # noqa: BLE001 - Python's own exit code, 1, would read as a regression
+        print(redact(traceback.format_exc()), file=sys.stderr)
+        sys.exit(3)

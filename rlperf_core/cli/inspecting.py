@@ -1,0 +1,173 @@
+"""Commands that look at stored runs: runs, show, compare and ui."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rlperf_core.cli import options as o
+from rlperf_core.errors import RlperfError, UsageError, suggest
+from rlperf_core.home import Home
+
+if TYPE_CHECKING:
+    from rlperf_core.records.run import Record
+    from rlperf_core.reports.document import Block
+    from rlperf_core.store.local import Records
+
+
+def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
+    from rlperf_core.reports.document import Paragraph
+    from rlperf_core.store import tracking
+
+    folder = records.folder(record.id)
+    if (folder / "report.html").exists():
+        yield Paragraph(f"{folder / 'report.html'} (report.md is beside it)", "Report:")
+    if not record.tracking:
+        yield Paragraph(str(folder / "record.json"), "Record:")
+        return
+    hint = "" if record.tracking.uri.startswith("http") else " (after `rlperf ui`)"
+    yield Paragraph(tracking.run_link(record.tracking) + hint, "MLflow:")
+    with suppress(UsageError):
+        good = records.load(record.last_good).tracking if record.last_good else None
+        if good and good.uri == record.tracking.uri:
+            yield Paragraph(
+                tracking.compare_link([good, record.tracking]), "Beside the last good run:"
+            )
+
+
+def runs(
+    machine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this machine's.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many to print. --json has all.")] = 20,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """List runs, newest first."""
+    from rlperf_core.cli.output import emit
+    from rlperf_core.reports.document import Paragraph, Table
+    from rlperf_core.store.local import Records
+
+    place = Home.locate(home)
+    found = [run for run in reversed(Records(place).summaries()) if machine in (None, run.machine)]
+    rows = [
+        (
+            r.id,
+            f"{r.started:%Y-%m-%d %H:%M}",
+            r.machine,
+            r.profile,
+            r.verdict or "unfinished",
+            r.reason,
+        )
+        for r in found[:limit]
+    ]
+    blocks: list[Block] = [
+        Table(("Run", "Started (UTC)", "Machine", "Profile", "Verdict", "Reason"), rows)
+    ]
+    if len(found) > limit or not found:
+        blocks.append(
+            Paragraph(
+                f"{len(found) - limit:,} more; --limit shows them."
+                if found
+                else f"No runs in {place.root}."
+            )
+        )
+    fields = {"id", "machine", "reason", "verdict", "profile", "started", "finished", "tracking"}
+    emit(blocks, json, [run.model_dump(include=fields) for run in found])
+
+
+def show(
+    run: o.RunId = "latest",
+    full: Annotated[
+        bool, typer.Option("--full", help="The whole report, not the summary.")
+    ] = False,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Show one run."""
+    from rlperf_core.cli.output import emit
+    from rlperf_core.reports.files import short_report
+    from rlperf_core.reports.run_report import run_report, title_blocks
+    from rlperf_core.store.local import Records
+
+    records = Records(Home.locate(home))
+    record = records.find(run)
+    blocks = run_report(record) if full else [*title_blocks(record), *short_report(record)]
+    emit([*blocks, *link_blocks(records, record)], json, record)
+
+
+def compare(
+    references: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Each is compared with the first.")
+    ],
+    published: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Add a column of published figures, or all. Repeats."),
+    ] = None,
+    report: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Write a report: .html or .md. Repeats."),
+    ] = None,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Compare runs: each metric's change and impact, and what differs between them."""
+    from rlperf_core.analysis import compare as analysis
+    from rlperf_core.cli import output
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.reports import markdown
+    from rlperf_core.reports.comparison import comparison_report
+    from rlperf_core.reports.published import PUBLISHED
+    from rlperf_core.store.local import Records
+
+    names = list(PUBLISHED) if "all" in (published or ()) else published or []
+    if unknown := [name for name in names if name not in PUBLISHED]:
+        raise UsageError(
+            f"No published figures are named '{unknown[0]}'. {suggest(unknown[0], PUBLISHED)}"
+        )
+    if len(references) + len(names) < 2:
+        raise UsageError("Give at least two runs, or one run and --published.")
+    output.check_writable(json, *report or ())
+    records = Records(Home.locate(home))
+    found = [records.find(reference) for reference in references]
+    comparison = analysis.compare(found, load_settings(config).thresholds)
+    others = [PUBLISHED[name] for name in names]
+    for path in report or ():
+        blocks = comparison_report(found, comparison, others)
+        if path.suffix.lower() in (".html", ".htm"):
+            from rlperf_core.reports import html
+
+            output.write(path, html.render(blocks))
+        else:
+            output.write(path, markdown.render(blocks))
+    output.emit(comparison_report(found, comparison, others, full=False), json, comparison)
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 5000,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+) -> None:
+    """Serve the MLflow UI on loopback, and open it on the runs table."""
+    import os
+    import webbrowser
+
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.store.tracking import uri_label
+    from rlperf_core.store.ui import serving
+
+    place = Home.locate(home)
+    if place.tracking_uri.startswith(("http", "databricks")):
+        typer.echo(f"Your runs are on the MLflow server at {uri_label(place)}")
+        return
+    experiment = load_settings(config).experiment
+    typer.echo("Starting MLflow…", err=True)
+    with serving(place, port, experiment) as (address, server):
+        typer.echo(f"MLflow is at {address}\nStop it with Ctrl-C.")
+        if os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+            webbrowser.open(address)
+        server.wait()
+    raise RlperfError(f"The MLflow server stopped. Its log is {place.logs / 'mlflow-ui.log'}.")

@@ -1,0 +1,90 @@
+"""Commands about this machine: hardware, list, doctor and setup."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rlperf_core.cli import options as o
+from rlperf_core.errors import UsageError
+from rlperf_core.home import Home
+
+
+def hardware(
+    sysroot: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Read proc/ and sys/ under DIR.")
+    ] = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Show what this machine has, and how much of it you may use."""
+    from rlperf_core.cli.output import emit
+    from rlperf_core.hardware.discovery import discover
+    from rlperf_core.reports.tables import hardware_table
+
+    if sysroot and not any((sysroot / name).is_dir() for name in ("proc", "sys")):
+        raise UsageError(f"{sysroot} has no proc/ or sys/. Give the folder that holds them.")
+    found = discover(Home.locate(home).root, (sysroot or Path("/")).resolve())
+    emit([hardware_table(found)], json, found)
+
+
+def list_benchmarks(
+    profile: o.Profile = None,
+    only: o.Only = None,
+    skip: o.Skip = None,
+    config: o.Config = None,
+    assignments: o.Set = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """List the benchmarks that a run would have. --json has their parameters."""
+    from rlperf_core.benchmarks.selection import select
+    from rlperf_core.cli.output import emit
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.hardware.discovery import discover
+    from rlperf_core.reports.document import Table
+
+    settings = load_settings(config, assignments or (), profile=profile, only=only, skip=skip)
+    chosen = select(settings, discover(Home.locate(home).root))
+    data = [
+        {
+            "name": b.name,
+            "stage": b.stage,
+            "unit": b.unit,
+            "summary": b.summary(),
+            "parameters": b.parameters(),
+        }
+        for b in chosen
+    ]
+    emit(
+        [
+            Table(
+                ("Benchmark", "Unit", "What it measures"),
+                [(b.name, b.unit, b.summary()) for b in chosen],
+            )
+        ],
+        json,
+        data,
+    )
+
+
+def doctor(config: o.Config = None, home: o.HomeOption = None, json: o.Json = None) -> None:
+    """Say what cannot run here, and how to mend it."""
+    from rlperf_core.cli.output import emit
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.pipeline.doctor import examine
+    from rlperf_core.reports.document import Table
+
+    checks = list(examine(load_settings(config, profile="full"), Home.locate(home)))
+    rows = [(c.subject, c.status, c.detail, c.remedy) for c in checks]
+    emit([Table(("Check", "Status", "Detail", "To mend it"), rows)], json, checks)
+    raise typer.Exit(3 if any(check.status == "error" for check in checks) else 0)
+
+
+def setup(
+    name: Annotated[str, typer.Argument(help="sample-factory")], home: o.HomeOption = None
+) -> None:
+    """Install a workload that needs an environment of its own."""
+    from rlperf_core.benchmarks.side_environments import set_up
+
+    typer.echo(f"{name} is ready in {set_up(Home.locate(home).environments, name)}.")

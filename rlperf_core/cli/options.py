@@ -1,0 +1,44 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+HomeOption = Annotated[
+    Path | None,
+    Option("--home", metavar="DIR", help="Where state lives. Default: RLPERF_HOME, else ./mlruns."),
+]
+Json = Annotated[
+    Path | None,
+    Option("--json", metavar="PATH", help="Also write the result as JSON; - is standard output."),
+]
+Config = Annotated[
+    Path | None,
+    Option("--config", metavar="FILE", help="Default: RLPERF_CONFIG, else ./rlperf.toml."),
+]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Set any configuration key. Repeats."),
+]
+Profile = Annotated[
+    str | None, Option("--profile", metavar="NAME", help="quick, standard (the default) or full.")
+]
+Only = Annotated[
+    list[str] | None, Option("--only", metavar="GLOB", help="Run only these benchmarks. Repeats.")
+]
+Skip = Annotated[
+    list[str] | None, Option("--skip", metavar="GLOB", help="Leave these benchmarks out. Repeats.")
+]
+Machine = Annotated[
+    str | None,
+    Option(
+        "--machine", metavar="NAME", help="The machine's name. Default: one made from its hardware."
+    ),
+]
+Reason = Annotated[
+    str | None, Option("--reason", metavar="TEXT", help="Why; it is stored with the result.")
+]
+RunId = Annotated[
+    str, Argument(metavar="RUN", help="A prefix of its id, its MLflow run id, or latest.")
+]

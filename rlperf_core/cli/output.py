@@ -1,0 +1,43 @@
+"""Giving a command's result to people and to programs."""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.reports.document import Block
+from rlperf_core.reports.terminal import make_console, show
+
+STDOUT = Path("-")
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Before the work, so that a typing error does not cost a run."""
+    for path in paths:
+        if path and path != STDOUT:
+            allowed = os.access(path if path.exists() else path.absolute().parent, os.W_OK)
+            if path.is_dir() or not allowed:
+                raise UsageError(f"Cannot write {path}. Give a file in a folder that exists.")
+
+
+def write(path: Path, text: str) -> None:
+    check_writable(path)
+    try:
+        if path == STDOUT:
+            sys.stdout.write(text)
+        else:
+            path.write_text(text, encoding="utf-8")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def emit(blocks: Iterable[Block], json: Path | None = None, data: object = None) -> None:
+    """With JSON on standard output, the text for people goes to standard error."""
+    if json:
+        write(json, to_json(data, indent=2).decode() + "\n")
+    show(blocks, make_console(stderr=json == STDOUT))

@@ -1,0 +1,90 @@
+"""Commands that measure: run and measure."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rlperf_core.cli import options as o
+
+
+def _command(orchestrated: bool, description: str) -> Callable[..., None]:
+    def command(
+        profile: o.Profile = None,
+        only: o.Only = None,
+        skip: o.Skip = None,
+        config: o.Config = None,
+        assignments: o.Set = None,
+        machine: o.Machine = None,
+        reason: o.Reason = None,
+        fail_fast: Annotated[
+            bool, typer.Option("--fail-fast", help="Stop after a confirmed bandwidth failure.")
+        ] = False,
+        budget: Annotated[
+            str | None, typer.Option(metavar="TIME", help="Fit the run into this time, such as 3m.")
+        ] = None,
+        price: Annotated[
+            float | None,
+            typer.Option(metavar="PER_HOUR", help="Gives the cost of a million steps."),
+        ] = None,
+        resume: Annotated[
+            bool, typer.Option("--resume", help="Complete the latest run, if it was interrupted.")
+        ] = False,
+        junit: Annotated[Path | None, typer.Option(metavar="PATH", help="Write JUnit XML.")] = None,
+        summary: Annotated[
+            Path | None, typer.Option(metavar="PATH", help="Write Markdown for a CI job summary.")
+        ] = None,
+        home: o.HomeOption = None,
+        json: o.Json = None,
+    ) -> None:
+        from rlperf_core.cli import output
+        from rlperf_core.cli.inspecting import link_blocks
+        from rlperf_core.config.loading import load_settings
+        from rlperf_core.flows.launch import orchestrate
+        from rlperf_core.home import Home
+        from rlperf_core.pipeline import steps
+        from rlperf_core.pipeline.session import open_run
+        from rlperf_core.reports.document import Paragraph
+        from rlperf_core.reports.files import short_report
+        from rlperf_core.reports.terminal import TerminalProgress
+
+        chosen = {
+            "profile": profile,
+            "only": only,
+            "skip": skip,
+            "machine": machine,
+            "reason": reason,
+        }
+        settings = load_settings(
+            config, assignments or (), **chosen, fail_fast=fail_fast, budget=budget, price=price
+        )
+        output.check_writable(json, junit, summary)
+        with (
+            closing(TerminalProgress()) as progress,
+            open_run(settings, Home.locate(home), progress, resume) as run,
+        ):
+            (orchestrate if orchestrated else steps.complete_directly)(run)
+            progress.note("")
+        for path, name in ((junit, "junit.xml"), (summary, "summary.md")):
+            if path:
+                output.write(
+                    path, (run.records.folder(run.record.id) / name).read_text(encoding="utf-8")
+                )
+        problems = [Paragraph(problem, "ERROR", "error") for problem in run.problems]
+        output.emit(
+            [*short_report(run.record), *problems, *link_blocks(run.records, run.record)],
+            json,
+            run.record,
+        )
+        raise typer.Exit(steps.exit_code(run))
+
+    command.__doc__ = description
+    return command
+
+
+run = _command(True, "Measure this machine under Prefect, judge it, and publish to MLflow.")
+measure = _command(
+    False, "Measure and judge without Prefect or MLflow. The record can be imported later."
+)

@@ -1,0 +1,93 @@
+"""Settings from rlperf.toml, then --set, then the named options."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlperf_core.config.settings import Settings
+from rlperf_core.config.validation import validated
+from rlperf_core.errors import UsageError
+from rlperf_core.files import read_user_text
+
+# Tables whose keys are names or globs, and so may hold dots themselves.
+_BY_NAME = ("benchmarks", "thresholds")
+_MAX_MB = 1
+
+
+def find_config(option: Path | None) -> Path | None:
+    """--config, else RLPERF_CONFIG, else ./rlperf.toml if there is one."""
+    if named := option or os.environ.get("RLPERF_CONFIG"):
+        return Path(named).expanduser().absolute()
+    return Path("rlperf.toml").absolute() if Path("rlperf.toml").is_file() else None
+
+
+def load_settings(
+    config: Path | None = None, assignments: Sequence[str] = (), **options: object
+) -> Settings:
+    """Options that are None, False or empty were not given."""
+    file = find_config(config)
+    values = _read(file) if file else {}
+    for assignment in assignments:
+        _assign(values, assignment)
+    given = {key: v for key, v in options.items() if v is not None and v is not False and v != []}
+    return validated(Settings, {**values, **given, "folder": file.parent if file else Path.cwd()})
+
+
+def _read(file: Path) -> dict[str, Any]:
+    text = read_user_text(file, _MAX_MB)
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{file} is not valid TOML: {error}.{_hint(text, error)}") from error
+    for section in _BY_NAME:
+        if isinstance(values.get(section), dict):
+            values[section] = dict(_joined(values[section]))
+    return values
+
+
+def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    number = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return " That line has curly quotes; use straight ones."
+    if "\u00a0" in line:
+        return " That line has a no-break space; use a plain one."
+    if "\\" in line:
+        return " Put text that has backslashes in single quotes."
+    if re.search(r"=\s*\d+,\d", line):
+        return " Write numbers with a decimal point and no commas."
+    return ""
+
+
+def _joined(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """[benchmarks.cpu.matmul] means the same as [benchmarks."cpu.matmul"]."""
+    for key, value in table.items():
+        if not isinstance(value, dict):
+            yield key, value
+            continue
+        inner = {k: v for k, v in value.items() if isinstance(v, dict) and k != "experiment"}
+        if own := {k: v for k, v in value.items() if k not in inner}:
+            yield prefix + key, own
+        yield from _joined(inner, f"{prefix}{key}.")
+
+
+def _assign(values: dict[str, Any], assignment: str) -> None:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise UsageError(f"--set takes KEY=VALUE, as in --set retries=0, not '{assignment}'.")
+    *parents, last = key.replace('"', "").split(".")
+    if parents and parents[0] in _BY_NAME:
+        parents = [parents[0], ".".join(parents[1:]) or "*"]
+    elif parents and re.fullmatch(r"gpu.*|cpu|disk|rl|mujoco|atari", parents[0]):
+        raise UsageError(f"{key}: no such key. Did you mean 'benchmarks.{key}'?")
+    for parent in parents:
+        values = values.setdefault(parent, {})
+        if not isinstance(values, dict):
+            raise UsageError(f"--set {key}: '{parent}' is a value, not a table.")
+    try:
+        values[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        values[last] = text

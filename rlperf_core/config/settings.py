@@ -1,0 +1,128 @@
+"""Everything that can be configured. docs/configuration.md describes each key."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from rlperf_core.analysis.expectations import Expect
+from rlperf_core.analysis.thresholds import Override
+from rlperf_core.harness.sampling import Sampling
+
+Profile = Literal["quick", "standard", "full"]
+
+_SAMPLING: dict[Profile, Sampling] = {
+    "quick": Sampling(min_seconds=0.7, max_seconds=1.2),
+    "standard": Sampling(),
+    "full": Sampling(warmup_seconds=1, min_seconds=3, max_seconds=8, tolerance=0.005),
+}
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+
+
+def _duration(value: object) -> object:
+    if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
+        return value
+    part = r"(\d+(?:\.\d+)?)\s*(h|m(?:in)?|s)\s*"
+    if not re.fullmatch(f"(?:{part})+", value):
+        raise ValueError("not a duration such as 90s, 3m or 1h30m")
+    return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, value))
+
+
+def _cron(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    from rlperf_core.records.run import now
+
+    try:
+        if text:
+            CronSim(text, now())
+    except CronSimError as error:
+        raise ValueError(f'not a cron schedule such as "0 2 * * *" ({error})') from error
+    return text
+
+
+Duration = Annotated[float, BeforeValidator(_duration), Field(ge=0)]
+Cron = Annotated[str, AfterValidator(_cron)]
+Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Text = Annotated[str, Field(min_length=1, max_length=500, coerce_numbers_to_str=True)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Population(Table):
+    individuals: PositiveInt = 1000
+    steps: PositiveInt = 6000
+
+
+class Serve(Table):
+    timezone: str = "UTC"
+    nightly: Cron = "0 2 * * *"
+    hourly: Cron = "30 * * * *"
+    weekly: Cron = "0 4 * * 0"
+    watch: Duration = 60
+    settle: Duration = 3
+    busy_wait: Duration = 1200
+    rerun_profile: Profile = "standard"
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError) as error:
+            raise ValueError('not a time zone such as "Europe/Berlin"') from error
+        return name
+
+
+class Notify(Table):
+    slack: str | None = Field(None, pattern=r"^https?://")
+    webhook: str | None = Field(None, pattern=r"^https?://")
+    blocks: Globs = []
+
+
+class Settings(Table):
+    profile: Profile = "standard"
+    machine: Text | None = None
+    reason: Text = "manual"
+    only: Globs = []
+    skip: Globs = []
+    fail_fast: bool = False
+    retries: int = Field(2, ge=0, le=10)
+    retry_delay: Duration = 2
+    timeout: Annotated[Duration, Field(gt=0)] | None = None
+    budget: Annotated[Duration, Field(gt=0)] | None = None
+    price: PositiveFloat | None = None
+    experiment: Text = "rlperf"
+    population: Population = Population()
+    sampling: Sampling = Sampling()
+    benchmarks: dict[str, dict[str, Any]] = {}
+    thresholds: dict[str, Override] = {}
+    custom: dict[str, dict[str, Any]] = {}
+    expect: Expect = Expect()
+    serve: Serve = Serve()
+    notify: Notify = Notify()
+    folder: Path = Path()  # Of the configuration file; set by the loader.
+
+    def sampling_policy(self, profile: Profile | None = None) -> Sampling:
+        given = self.sampling.model_dump(exclude_unset=True)
+        return _SAMPLING[profile or self.profile].model_copy(update=given)
+
+    def resolve(self, path: str) -> Path:
+        return (self.folder / Path(path).expanduser()).absolute()
+
+    def backoff(self) -> list[float]:
+        """The pause before each retry."""
+        return [self.retry_delay * 2**retry for retry in range(self.retries)]

@@ -1,0 +1,74 @@
+"""The CPU's model and topology, and how much of it this process may use."""
+
+import os
+from pathlib import Path
+
+from rlperf_core.hardware import cgroups
+from rlperf_core.hardware.sysroot import Sysroot, parse_cpu_list
+from rlperf_core.records.hardware import Cpu
+
+_CPUS = "sys/devices/system/cpu"
+# Arm's cpuinfo has no model name, only an implementer and a part number.
+_ARM_PARTS = {
+    ("0x41", "0xd0c"): "Arm Neoverse N1",
+    ("0x41", "0xd40"): "Arm Neoverse V1",
+    ("0x41", "0xd49"): "Arm Neoverse N2",
+    ("0x41", "0xd4f"): "Arm Neoverse V2",
+    ("0x48", "0xd01"): "HiSilicon Kunpeng 920",
+}
+
+
+def read_cpu(system: Sysroot) -> Cpu:
+    info = system.table("proc/cpuinfo", ":")
+    online = system.cpus(f"{_CPUS}/online") or _listed_in_cpuinfo(system)
+    folders = [system.path(f"{_CPUS}/cpu{cpu}") for cpu in sorted(online)]
+    packages = {system.text(folder / "topology/physical_package_id") for folder in folders}
+    siblings = {system.text(folder / "topology/thread_siblings_list") for folder in folders}
+    nodes = {
+        int(folder.name.removeprefix("node")): sorted(system.cpus(folder / "cpulist") & online)
+        for folder in system.path("sys/devices/system/node").glob("node[0-9]*")
+    }
+    allowed = _allowed(system, online)
+    quota = cgroups.cpu_quota(system)
+    top_khz = max((system.number(f / "cpufreq/cpuinfo_max_freq") or 0 for f in folders), default=0)
+    return Cpu(
+        model=" ".join(info.get("model name", "").split()) or _arm_model(info),
+        sockets=_count(packages),
+        cores=_count(siblings),
+        threads=len(online) or None,
+        numa_nodes=len(nodes) or None,
+        usable=max(1, int(min(len(allowed), quota or len(allowed)))),
+        allowed=sorted(allowed),
+        quota=quota,
+        nodes=dict(sorted(nodes.items())),
+        max_mhz=top_khz / 1000 or None,
+        governor=_governor(system, folders),
+        virtual="hypervisor" in info["flags"].split() if "flags" in info else None,
+    )
+
+
+def _count(values: set[str | None]) -> int | None:
+    return None if not values or None in values else len(values)
+
+
+def _governor(system: Sysroot, folders: list[Path]) -> str | None:
+    return system.text(folders[0] / "cpufreq/scaling_governor") if folders else None
+
+
+def _listed_in_cpuinfo(system: Sysroot) -> set[int]:
+    lines = (system.text("proc/cpuinfo") or "").splitlines()
+    return set(range(sum(line.startswith("processor") for line in lines)))
+
+
+def _arm_model(info: dict[str, str]) -> str | None:
+    implementer, part = info.get("CPU implementer"), info.get("CPU part")
+    if not implementer or not part:
+        return None
+    return _ARM_PARTS.get((implementer, part), f"Arm implementer {implementer}, part {part}")
+
+
+def _allowed(system: Sysroot, online: set[int]) -> set[int]:
+    if system.live:
+        return os.sched_getaffinity(0)
+    affinity = parse_cpu_list(system.table("proc/self/status", ":").get("Cpus_allowed_list", ""))
+    return online & (affinity or online) & (cgroups.cpuset(system) or online)

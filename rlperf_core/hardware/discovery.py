@@ -1,0 +1,67 @@
+"""The whole machine in one call: hardware, software and a lasting name."""
+
+import hashlib
+import importlib.metadata
+import platform
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from rlperf_core import __version__
+from rlperf_core.hardware import host
+from rlperf_core.hardware.cpu import read_cpu
+from rlperf_core.hardware.gpu import read_gpus
+from rlperf_core.hardware.sysroot import Sysroot
+from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.summary import Summary, host_signature
+
+_LIBRARIES = (
+    "torch numpy mujoco envpool gymnasium ale-py opencv-python-headless vmas benchmarl torchrl "
+    "tensordict nvidia-cublas nvidia-cublas-cu12 nvidia-cuda-runtime nvidia-cuda-runtime-cu12 "
+    "prefect mlflow"
+)
+_NAME_NOISE = re.compile(r"\((r|tm)\)|@.*|\b(nvidia|geforce|cpu|processor|\d+-core|\d+th gen)\b")
+
+
+def discover(home: Path, root: Path = Path("/")) -> Hardware:
+    system = Sysroot(root)
+    gpus, gpu_error = read_gpus(system)
+    return Hardware(
+        cpu=read_cpu(system),
+        memory=host.read_memory(system),
+        board=host.read_board(system),
+        disk=host.read_disk(system, home),
+        network=host.read_network(system),
+        os=host.read_system(system),
+        gpus=gpus,
+        gpu_error=gpu_error,
+    )
+
+
+def software() -> dict[str, str]:
+    """Versions from package metadata: nothing heavy is imported."""
+    versions = {"rlperf": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES.split():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def machine_name(hardware: Hardware, known: Sequence[Summary] = ()) -> str:
+    """A name that survives a new container, host name, driver, library or link state.
+
+    It is a hash of the host and its GPUs' UUIDs. A host that `known` shows under another hash,
+    because a GPU was lost, added or swapped, keeps its name: that is a change to report.
+    """
+    signature = host_signature(hardware)
+    uuids = {gpu.uuid for gpu in hardware.gpus if gpu.uuid}
+    digest = hashlib.sha256("|".join([signature, *sorted(uuids)]).encode()).hexdigest()[:6]
+    model = (hardware.gpus[0].name if hardware.gpus else None) or hardware.cpu.model or "machine"
+    name = "-".join([*re.findall(r"[a-z0-9]+", _NAME_NOISE.sub(" ", model.lower())), digest])
+    same_host = [run for run in reversed(known) if run.host == signature]
+    for run in same_host:
+        same_gpus = uuids & set(run.gpu_uuids) or run.hostname == hardware.os.hostname
+        if same_gpus and run.named_by_default:
+            return run.machine
+    return name

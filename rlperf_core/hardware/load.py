@@ -1,0 +1,133 @@
+"""Who used the CPUs between two moments."""
+
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+
+from rlperf_core.hardware import cgroups
+from rlperf_core.hardware.sysroot import Sysroot
+from rlperf_core.records.results import Conditions
+
+_SYSTEM = Sysroot()
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Machine-wide counters, cheap enough to read while a benchmark runs."""
+
+    at: float
+    cpus: int
+    busy: float
+    steal: float
+    periods: int
+    throttled: int
+    swapped: int
+
+    @classmethod
+    def read(cls, cpus: Collection[int], cpu_stat: Path | None) -> "Counters":
+        stat = _SYSTEM.table("proc/stat")
+        rows = [[int(n) for n in stat[key].split()] for c in cpus if (key := f"cpu{c}") in stat]
+        quota = _SYSTEM.table(cpu_stat) if cpu_stat else {}
+        paging = _SYSTEM.table("proc/vmstat")
+        pages = int(paging.get("pswpin", 0)) + int(paging.get("pswpout", 0))
+        return cls(
+            at=time.monotonic(),
+            cpus=len(cpus),
+            busy=sum(sum(row[:3]) for row in rows) * _TICK,  # user, nice and system
+            steal=sum(sum(row[7:8]) for row in rows) * _TICK,
+            periods=int(quota.get("nr_periods", 0)),
+            throttled=int(quota.get("nr_throttled", 0)),
+            swapped=pages * os.sysconf("SC_PAGE_SIZE"),
+        )
+
+    def since(self, start: "Counters") -> dict[str, float]:
+        seconds = self.at - start.at
+        return {
+            "busy_cpus": (self.busy - start.busy) / seconds,
+            "steal": (self.steal - start.steal) / seconds / self.cpus,
+            "throttled": (self.throttled - start.throttled) / max(1, self.periods - start.periods),
+            "swapped_mb": (self.swapped - start.swapped) / 1e6,
+        }
+
+
+def cpu_mhz(cpus: Collection[int]) -> float | None:
+    """The mean clock of the fastest half of `cpus`, which leaves out those that sleep."""
+    files = (f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_cur_freq" for cpu in cpus)
+    clocks = sorted(filter(None, map(_SYSTEM.number, files)))
+    return fmean(clocks[len(clocks) // 2 :]) / 1000 if clocks else None
+
+
+@dataclass
+class _Own:
+    cpu: float = 0.0
+    running: float = 0.0
+    waiting: float = 0.0
+    switches: int = 0
+
+
+class LoadWatch:
+    """Splits CPU time between this process's family and all others, from now until `finish`.
+
+    It walks the process table, so it is read before and after sampling and never during it.
+    """
+
+    def __init__(self, cpus: Collection[int]) -> None:
+        self._cpus = cpus
+        self._cpu_stat = cgroups.throttling_file(_SYSTEM)
+        self._others = _other_processes()
+        self._own = _own_use()
+        self._counters = Counters.read(cpus, self._cpu_stat)
+
+    def finish(self) -> Conditions:
+        counters, own = Counters.read(self._cpus, self._cpu_stat), _own_use()
+        seconds = counters.at - self._counters.at
+        rates = counters.since(self._counters)
+        own_cpus = max(0.0, own.cpu - self._own.cpu) / seconds
+        waited = max(0.0, own.waiting - self._own.waiting)
+        runnable = waited + own.running - self._own.running
+        used = {who: cpu - self._others.get(who, 0.0) for who, cpu in _other_processes().items()}
+        busiest = max(used, key=used.__getitem__, default=None)
+        return Conditions(
+            own_cpus=round(own_cpus, 2),
+            other_cpus=round(max(0.0, rates["busy_cpus"] - own_cpus), 2),
+            busiest_other=busiest if busiest and used[busiest] / seconds > 0.2 else None,
+            waiting=round(min(1.0, waited / runnable), 3) if runnable > 0 else None,
+            steal=round(rates["steal"], 3),
+            throttled=round(rates["throttled"], 3),
+            swapped_mb=round(rates["swapped_mb"], 1),
+            switches_per_s=round(max(0, own.switches - self._own.switches) / seconds, 1),
+            cpu_mhz=cpu_mhz(self._cpus),
+        )
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def _own_use() -> _Own:
+    own = _Own()
+    for process in _family():
+        with suppress(psutil.Error):
+            own.cpu += sum(process.cpu_times()[:4])
+            own.switches += process.num_ctx_switches().involuntary
+        for thread in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+            running, waiting = (_SYSTEM.text(thread) or "0 0").split()[:2]
+            own.running += int(running) / 1e9
+            own.waiting += int(waiting) / 1e9
+    return own
+
+
+def _other_processes() -> dict[str, float]:
+    family = {process.pid for process in _family()}
+    return {
+        f"{process.info['name']} (pid {process.pid})": sum(process.info["cpu_times"][:2])
+        for process in psutil.process_iter(["name", "cpu_times"])
+        if process.pid not in family and process.info["cpu_times"]
+    }

@@ -1,0 +1,40 @@
+"""What sysfs knows about a GPU's place on the PCIe bus."""
+
+from pathlib import Path
+
+from rlperf_core.hardware.sysroot import Sysroot
+from rlperf_core.records.hardware import Gpu, Link
+
+_DEVICES = "sys/bus/pci/devices"
+_GENERATIONS = {"2.5": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}
+
+
+def nvidia_bus_ids(system: Sysroot) -> list[str]:
+    """NVIDIA GPUs on the bus, whether or not a driver runs them."""
+    return sorted(
+        device.name
+        for device in system.path(_DEVICES).glob("*")
+        if system.text(device / "vendor") == "0x10de"
+        and (system.text(device / "class") or "").startswith("0x03")
+    )
+
+
+def add_topology(system: Sysroot, gpu: Gpu) -> None:
+    """Fill in the GPU's NUMA node, its slot and the narrowest bridge above that."""
+    if not gpu.bus_id:
+        return
+    device = system.path(f"{_DEVICES}/{gpu.bus_id}").resolve()
+    node = system.number(device / "numa_node")
+    gpu.numa_node = node if node is not None and node >= 0 else None
+    gpu.pcie.slot = _link(system, device.parent, "max_link_width")
+    # A link's speed drops when it is idle, but its width does not.
+    hops = (_link(system, hop, "current_link_width") for hop in device.parent.parents)
+    gpu.pcie.bridge = min(filter(None, hops), key=lambda link: link.limit, default=None)
+
+
+def _link(system: Sysroot, device: Path, width_file: str) -> Link | None:
+    speed = (system.text(device / "max_link_speed") or "?").split()[0].removesuffix(".0")
+    width = system.number(device / width_file)
+    if speed not in _GENERATIONS or not width or width > 32:  # Unknown widths read 0, 63 or 255.
+        return None
+    return Link(gen=_GENERATIONS[speed], width=width)

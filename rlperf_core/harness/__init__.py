@@ -1,0 +1,1 @@
+"""The benchmark interface, sampling, the child process and its supervisor."""

@@ -1,0 +1,128 @@
+"""What a benchmark is. docs/architecture.md shows how to write one."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rlperf_core.harness.sampling import Sampling, Windowed, Workload
+from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.results import FailureKind, Stage
+
+if TYPE_CHECKING:
+    from rlperf_core.harness.meter import Meter
+
+Preparation = AbstractContextManager[Workload | Windowed]
+
+
+class BenchmarkError(Exception):
+    """A failure whose kind is known. Any other exception counts as a crash, and is retried."""
+
+    kind: ClassVar[FailureKind] = "crash"
+
+
+class BadParameter(BenchmarkError):
+    kind = "parameter"
+
+
+class UnusableDevice(BenchmarkError):
+    kind = "device"
+
+
+class Incorrect(BenchmarkError):
+    kind = "incorrect"
+
+
+def require(condition: object, problem: str) -> None:
+    """For `check`: a speed only counts if the work was right."""
+    if not condition:
+        raise Incorrect(problem)
+
+
+class Context(BaseModel):
+    """What a benchmark may know about where it runs. None of it affects comparability."""
+
+    model_config = ConfigDict(frozen=True)
+
+    hardware: Hardware
+    scratch: Path
+    environments: Path
+    sampling: Sampling = Sampling()
+
+
+class Benchmark(BaseModel, ABC):
+    """Typed parameters, and how to prepare the work. Heavy imports belong inside `prepare`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # Raise it whenever the method or a parameter's default changes: it starts a new baseline.
+    version: ClassVar[int] = 1
+    requires: ClassVar[tuple[str, ...]] = ()  # Modules that `prepare` imports.
+    judged: ClassVar[bool] = True
+    incidental: ClassVar[frozenset[str]] = frozenset()  # Parameters that move no judged figure.
+    sees_every_gpu: ClassVar[bool] = False  # Otherwise the child sees only `gpu`, or none.
+    setup_seconds: ClassVar[float] = 4.0  # A typical start-up time, for planning a budget.
+
+    name: str = Field(pattern=r"^[a-z0-9_]+(\.[a-z0-9_]+)*$", max_length=80)
+    stage: Stage = "custom"
+    unit: str = "steps/s"
+    lower_is_better: bool = False
+    gpu: int | None = None
+    seed: int = Field(0, ge=0, lt=2**31)
+    threads: int = Field(1, ge=0)  # 0 is every usable CPU.
+    timeout: float | None = Field(None, gt=0)
+
+    @abstractmethod
+    def prepare(self, case: str, context: Context) -> Preparation:
+        """A context manager that sets one case up, yields its workload, and cleans up."""
+
+    def cases(self, context: Context) -> Sequence[str]:
+        """One metric each, named `<name>.<case>`; the empty case takes the bare name."""
+        return ("",)
+
+    def measure(self, meter: "Meter") -> None:
+        for case in self.cases(meter.context):
+            meter.measure(case, self.prepare(case, meter.context))
+
+    def skip_reason(self, context: Context) -> str | None:
+        return None
+
+    def sampling(self, default: Sampling) -> Sampling:
+        return default
+
+    def cpus(self, context: Context) -> list[int]:
+        """The CPUs that the child is bound to."""
+        return context.hardware.cpu.allowed
+
+    def thread_count(self, context: Context) -> int:
+        return self.threads or context.hardware.cpu.usable
+
+    def expected_seconds(self, context: Context) -> float:
+        policy = self.sampling(context.sampling)
+        each = policy.warmup_seconds + policy.max_seconds
+        return self.setup_seconds + len(self.cases(context)) * each
+
+    def parameters(self) -> dict[str, Any]:
+        labels = {"name", "stage", "unit", "lower_is_better", "gpu", "timeout"}
+        return self.model_dump(mode="json", exclude=labels)
+
+    def identity(self) -> dict[str, Any]:
+        """What must agree for two results to compare.
+
+        Defaults are left out, so that a release can add a parameter without losing baselines.
+        """
+        deciding = set(self.parameters()) - self.incidental
+        return self.model_dump(mode="json", include=deciding, exclude_defaults=True)
+
+    def key(self) -> str:
+        text = json.dumps([self.version, self.unit, self.identity()], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    @classmethod
+    def summary(cls) -> str:
+        return (cls.__doc__ or "").strip().partition("\n")[0]

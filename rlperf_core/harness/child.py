@@ -1,0 +1,113 @@
+"""The process in which one benchmark runs: `python -m rlperf_core.harness.child JOB`."""
+
+import errno
+import faulthandler
+import os
+import pkgutil
+import random
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rlperf_core.harness.benchmark import Benchmark, BenchmarkError, Context
+from rlperf_core.harness.meter import Meter
+from rlperf_core.records.results import BenchmarkResult, Failure, FailureKind
+
+
+class Job(BaseModel):
+    benchmark: str
+    parameters: dict[str, Any]
+    context: Context
+    began: float  # time.monotonic() in the supervisor; the clock is the same in every process.
+
+    @property
+    def output(self) -> Path:
+        return self.context.scratch / "result.json"
+
+
+class _WorkerFailure(Exception):
+    """Carries a failure from one of the child's own workers, with its kind."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def reraise(failure: Failure) -> None:
+    raise _WorkerFailure(failure)
+
+
+def describe(error: BaseException) -> Failure:
+    if isinstance(error, _WorkerFailure):
+        return error.failure
+    message = str(error).strip().partition("\n")[0][:500]
+    if not isinstance(error, BenchmarkError):
+        message = f"{type(error).__name__}: {message}"
+    kind = _kind(error)
+    if isinstance(error, ValidationError) and error.errors()[0]["type"] == "finite_number":
+        kind, message = "incorrect", "it produced NaN or infinity"
+    if kind == "library":
+        message += ". `rlperf doctor` says how to mend it"
+    return Failure(kind=kind, message=message, traceback="".join(traceback.format_exception(error)))
+
+
+def _kind(error: BaseException) -> FailureKind:
+    if isinstance(error, BenchmarkError):
+        return error.kind
+    if isinstance(error, ImportError):
+        return "library"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EROFS, errno.EDQUOT):
+        return "device"
+    text = str(error).lower()
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        return "memory"
+    return "crash"
+
+
+def _run(job: Job) -> None:
+    def save(result: BenchmarkResult) -> None:
+        draft = job.output.with_suffix(".part")
+        draft.write_text(result.model_dump_json())
+        draft.replace(job.output)
+
+    benchmark: Benchmark = pkgutil.resolve_name(job.benchmark).model_validate(job.parameters)
+    if cpus := benchmark.cpus(job.context):
+        os.sched_setaffinity(0, cpus)
+    for module in benchmark.requires:
+        try:
+            __import__(module)
+        except Exception as error:  # A broken native library can raise anything.
+            raise ImportError(f"cannot import {module} ({error})") from error
+    random.seed(benchmark.seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(benchmark.seed)
+    benchmark.measure(Meter(benchmark, job.context, job.began, save))
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # The supervisor asks where a hung benchmark stands.
+    job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
+    code = 0
+    try:
+        _run(job)
+    except BaseException as error:  # noqa: BLE001 - every failure goes to the supervisor
+        code = 1
+        traceback.print_exc()
+        (job.context.scratch / "failure.json").write_text(describe(error).model_dump_json())
+    else:
+        (job.context.scratch / "done").touch()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # Thread pools in native libraries can hang a normal exit.
+
+
+if __name__ == "__main__":
+    # Under its own name, so that workers which import this module see the same classes.
+    from rlperf_core.harness import child
+
+    child.main()

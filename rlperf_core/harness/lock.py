@@ -1,0 +1,47 @@
+"""One run at a time on a machine, whoever starts it and whatever its home."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from rlperf_core.errors import RlperfError
+
+
+def _open(path: str) -> int:
+    """Open the lock for any user. filelock cannot: it truncates, which needs write access."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        try:
+            return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        except PermissionError:
+            return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    os.fchmod(descriptor, 0o666)
+    return descriptor
+
+
+@contextmanager
+def machine_lock(owner: str, on_wait: Callable[[str], object]) -> Iterator[None]:
+    """Hold the lock for the block. The kernel frees it however this process ends."""
+    # Not TMPDIR, which differs between users and jobs.
+    path = os.environ.get("RLPERF_LOCK") or "/tmp/rlperf.lock"
+    try:
+        descriptor = _open(path)
+    except OSError as error:
+        raise RlperfError(
+            f"Cannot open the machine lock {path}: {error.strerror}. Set RLPERF_LOCK to a file "
+            "that every rlperf on this machine can write."
+        ) from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait(os.pread(descriptor, 1000, 0).decode(errors="replace") or "another run")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with suppress(OSError):
+            os.ftruncate(descriptor, 0)
+            os.pwrite(descriptor, owner.encode(), 0)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,129 @@
+"""Several processes that start together and share each timed window."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import psutil
+
+from rlperf_core.harness.child import describe, reraise
+from rlperf_core.harness.sampling import Windowed, Workload
+from rlperf_core.harness.supervisor import death
+from rlperf_core.records.results import Curve, Failure, Measurement, Sample
+
+Member = Callable[[], AbstractContextManager[Workload]]
+
+
+def doubling(limit: int) -> list[int]:
+    """1, 2, 4, … and `limit` itself."""
+    return sorted({*(2**power for power in range(limit.bit_length())), limit})
+
+
+def _serve(member: Member, cpus: Collection[int] | None, pipe: Connection) -> None:
+    try:
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+        with member() as workload:
+            pipe.send(None)
+            while window := pipe.recv():
+                start, end = window
+                time.sleep(max(0.0, start - time.monotonic()))
+                steps = 0
+                while not steps or time.monotonic() < end:
+                    workload.step()
+                    steps += 1
+                pipe.send((steps * workload.work, time.monotonic()))
+            workload.check()
+        pipe.send(None)
+    except Exception as error:  # noqa: BLE001 - the group's owner raises it again
+        pipe.send(describe(error))
+    os._exit(0)
+
+
+class _Group:
+    def __init__(self) -> None:
+        self.workers: list[tuple[BaseProcess, Connection]] = []
+        self._began = time.monotonic()
+        self._cpu = self._seconds = self._memory = 0.0
+
+    def start(self, member: Member, cpus: Collection[int] | None) -> None:
+        # Forking shares the libraries that are already loaded: 128 imports of torch would take
+        # longer than the benchmark.
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        worker = context.Process(target=_serve, args=(member, cpus, theirs))
+        worker.start()
+        theirs.close()
+        self.workers.append((worker, ours))
+
+    def replies(self) -> list[Any]:
+        replies = []
+        for worker, pipe in self.workers:
+            try:
+                reply = pipe.recv()
+            except (EOFError, ConnectionError):
+                worker.join()
+                reply = death(worker.exitcode or 0)
+            if isinstance(reply, Failure):
+                reraise(reply)
+            replies.append(reply)
+        return replies
+
+    def _tell(self, message: tuple[float, float] | None) -> list[Any]:
+        for _, pipe in self.workers:
+            pipe.send(message)
+        return self.replies()
+
+    def _processes(self) -> list[psutil.Process]:
+        return [psutil.Process(worker.pid) for worker, _ in self.workers]
+
+    def _cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def window(self, seconds: float) -> Sample:
+        cpu = self._cpu_seconds()
+        # The barrier: a start just far enough ahead for every worker to have heard of it.
+        start = time.monotonic() + 0.002 + 0.0002 * len(self.workers)
+        work, ends = zip(*self._tell((start, start + seconds)), strict=True)
+        self._cpu += self._cpu_seconds() - cpu
+        self._seconds += max(ends) - start
+        return Sample(work=sum(work), seconds=max(ends) - start)
+
+    def check(self) -> None:
+        # Proportional set size counts the pages that forked workers share once.
+        self._memory = sum(process.memory_full_info().pss for process in self._processes())
+        self._tell(None)
+
+    def extras(self) -> dict[str, Measurement | Curve]:
+        return {
+            "total_seconds": Measurement(value=time.monotonic() - self._began, unit="s"),
+            "cpu_percent": Measurement(value=100 * self._cpu / self._seconds, unit="%"),
+            "memory_mb": Measurement(value=self._memory / 1e6, unit="MB"),
+        }
+
+
+@contextmanager
+def process_group(
+    members: Sequence[Member],
+    bindings: Sequence[Collection[int]] | None = None,
+    settings: dict[str, int] | None = None,
+) -> Iterator[Windowed]:
+    """One process for each member. A window's rate is all their work over its whole length."""
+    group = _Group()
+    try:
+        for index, member in enumerate(members):
+            group.start(member, bindings[index] if bindings else None)
+        group.replies()
+        yield Windowed(
+            window=group.window, check=group.check, extras=group.extras, settings=settings or {}
+        )
+    finally:
+        for worker, pipe in group.workers:
+            worker.kill()
+            worker.join()
+            pipe.close()

@@ -1,0 +1,129 @@
+"""Warming up, sampling, and deciding when to stop."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rlperf_core.records.results import Curve, Measurement, Sample, StopReason
+
+Clock = Callable[[], float]
+Timer = Callable[[Callable[[], object], int], float]
+
+_MAX_SAMPLES = 400
+
+
+class Sampling(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    warmup_seconds: float = Field(0.3, ge=0)
+    block_seconds: float = Field(0.1, gt=0)  # Long enough to hide the timer and a time slice.
+    min_samples: int = Field(5, ge=1)
+    min_seconds: float = Field(1.0, ge=0)
+    max_seconds: float = Field(2.0, gt=0)
+    tolerance: float = Field(0.01, gt=0)
+
+
+def wall_timer(step: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    return time.perf_counter() - start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """What every prepared benchmark has.
+
+    `check` raises Incorrect if the work was wrong. `extras` gives further figures and curves,
+    keyed by the suffix that they add to the metric's name. Both run after sampling.
+    """
+
+    check: Callable[[], None]
+    extras: Callable[[], dict[str, Measurement | Curve]] = dict
+    settings: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(Prepared):
+    """A step that the harness times in blocks. `work` is one step's, in the unit's numerator."""
+
+    step: Callable[[], object]
+    work: float
+    timer: Timer = wall_timer
+    repeats: int | None = None  # Steps in a block, where the method fixes them.
+    loads_link: bool = False  # The step copies over PCIe, so the link can be read under load.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowed(Prepared):
+    """Work that runs elsewhere: `window` runs it for about so many seconds and says what it did."""
+
+    window: Callable[[float], Sample]
+    needs_warmup: bool = True
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """A distribution-free 95% interval for the median. Under 9 values it is their range."""
+    ordered, count = sorted(values), len(values)
+    cut, tail = 0, 1.0
+    while (tail + math.comb(count, cut + 1)) / 2**count <= 0.025:
+        cut += 1
+        tail += math.comb(count, cut)
+    return ordered[cut], ordered[-1 - cut]
+
+
+def stop_reason(rates: Sequence[float], elapsed: float, policy: Sampling) -> StopReason | None:
+    if len(rates) < policy.min_samples:
+        return None
+    low, high = interval(rates)
+    # Under six values, even their range covers the median with less than 95%.
+    tight = len(rates) >= 6 and (high - low) / 2 <= policy.tolerance * median(rates)
+    if tight and elapsed >= policy.min_seconds:
+        return "stable"
+    if elapsed >= policy.max_seconds:
+        return "time"
+    return "count" if len(rates) >= max(_MAX_SAMPLES, policy.min_samples) else None
+
+
+class Sampler:
+    def __init__(
+        self, prepared: Workload | Windowed, policy: Sampling, clock: Clock = time.monotonic
+    ) -> None:
+        self._prepared, self._policy, self._clock = prepared, policy, clock
+        self._repeats = 1
+
+    def _take(self) -> Sample:
+        job = self._prepared
+        if isinstance(job, Windowed):
+            return job.window(self._policy.block_seconds)
+        repeats = job.repeats or self._repeats
+        return Sample(work=job.work * repeats, seconds=job.timer(job.step, repeats))
+
+    def warm_up(self) -> list[Sample]:
+        """Run until warm, and size the blocks from what that shows."""
+        if isinstance(self._prepared, Windowed) and not self._prepared.needs_warmup:
+            return []
+        warmups = [self._warm_block()]
+        # The first block may be nothing but lazy initialisation, so it does not count as warming.
+        start = self._clock()
+        while self._clock() - start < self._policy.warmup_seconds:
+            warmups.append(self._warm_block())
+        return warmups
+
+    def _warm_block(self) -> Sample:
+        sample = self._take()
+        wanted = self._repeats * self._policy.block_seconds / sample.seconds
+        self._repeats = max(1, min(round(wanted), self._repeats * 10))
+        return sample
+
+    def sample(self) -> tuple[list[Sample], StopReason]:
+        samples, start = [], self._clock()
+        while True:
+            samples.append(self._take())
+            rates = [sample.rate for sample in samples]
+            if reason := stop_reason(rates, self._clock() - start, self._policy):
+                return samples, reason

@@ -1,0 +1,64 @@
+"""Where rlperf keeps its state."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlperf_core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def locate(cls, option: Path | None = None) -> "Home":
+        """`--home`, else RLPERF_HOME, else ./mlruns. Absolute, since workers change directory."""
+        return cls(Path(option or os.environ.get("RLPERF_HOME") or "mlruns").expanduser().resolve())
+
+    def prepare(self) -> None:
+        """Create the home, and prove that it takes writes before anything is measured."""
+        try:
+            for folder in (self.records, self.logs):
+                folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.records, buffering=0) as probe:
+                probe.write(b"\0")
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to the home {self.root}: {error.strerror}. "
+                "Pick another with --home or RLPERF_HOME."
+            ) from error
+
+    @property
+    def records(self) -> Path:
+        return self.root / "records"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def scratch(self) -> Path:
+        """One for each host: machines may share a home, and the lock covers only this one."""
+        return self.root / "scratch" / os.uname().nodename
+
+    @property
+    def artifacts(self) -> Path:
+        return self.root / "artifacts"
+
+    @property
+    def prefect(self) -> Path:
+        return self.root / "prefect"
+
+    @property
+    def environments(self) -> Path:
+        return Path(os.environ.get("RLPERF_ENVS") or self.root / "envs").absolute()
+
+    @property
+    def local_tracking_uri(self) -> str:
+        return f"sqlite:///{self.root / 'mlflow.db'}"
+
+    @property
+    def tracking_uri(self) -> str:
+        return os.environ.get("MLFLOW_TRACKING_URI") or self.local_tracking_uri

@@ -1,0 +1,102 @@
+"""What cannot run on this machine, found without running a benchmark."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from rlperf_core.analysis.wording import listing
+from rlperf_core.benchmarks.lowlevel.memory import GpuMemory
+from rlperf_core.benchmarks.selection import select
+from rlperf_core.config.settings import Settings
+from rlperf_core.errors import UsageError
+from rlperf_core.hardware.discovery import discover
+from rlperf_core.harness import supervisor
+from rlperf_core.harness.benchmark import Context
+from rlperf_core.harness.sampling import Sampling
+from rlperf_core.home import Home
+from rlperf_core.privacy import opt_out_of_telemetry
+
+_PACKAGES = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}
+# What benchmarks import later than their `requires`, and what the pipeline itself needs.
+_ALSO = {
+    "cv2": ["atari.forloop"],
+    "vmas": ["rl.mappo"],
+    "prefect": ["rlperf run"],
+    "mlflow": ["rlperf run"],
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    status: Literal["ok", "skipped", "warn", "error"]
+    detail: str = ""
+    remedy: str = ""
+
+
+def examine(settings: Settings, home: Home) -> Iterator[Check]:
+    hardware = discover(home.root)
+    brief = Sampling(warmup_seconds=0, min_samples=1, min_seconds=0, max_seconds=0.01)
+    context = Context(
+        hardware=hardware, scratch=home.scratch, environments=home.environments, sampling=brief
+    )
+    benchmarks = select(settings, hardware)
+    try:
+        home.prepare()
+    except UsageError as error:
+        yield Check("home", "error", str(error))
+    else:
+        yield Check("home", "ok", str(home.root))
+        for gpu in hardware.visible_gpus:
+            result, _ = supervisor.attempt(
+                GpuMemory(name="probe", gpu=gpu.index, mebibytes=1), context, 120
+            )
+            yield Check(
+                f"gpu{gpu.index}",
+                "ok" if result.status == "ok" else "error",
+                result.reason or f"{gpu.name} ran a kernel",
+            )
+    if hardware.gpu_error or not hardware.visible_gpus:
+        yield Check(
+            "GPU",
+            "error" if hardware.gpu_error else "skipped",
+            hardware.gpu_error or "no NVIDIA GPU is visible",
+        )
+    users: defaultdict[str, list[str]] = defaultdict(
+        list, {name: list(who) for name, who in _ALSO.items()}
+    )
+    for benchmark in benchmarks:
+        for module in benchmark.requires:
+            users[module].append(benchmark.name)
+        if reason := benchmark.skip_reason(context):
+            yield Check(benchmark.name, "skipped", reason)
+    for module, names in sorted(users.items()):
+        yield _importable(module, names)
+    if (shm := hardware.memory.shm_gb) is not None and shm < 0.25:
+        yield Check(
+            "/dev/shm",
+            "warn",
+            f"only {shm * 1000:.0f} MB, so workers may die of SIGBUS",
+            "docker run --shm-size=2g",
+        )
+
+
+def _importable(module: str, users: list[str]) -> Check:
+    opt_out_of_telemetry()
+    command = [sys.executable, "-P", "-c", "import sys; __import__(sys.argv[1])", module]
+    try:
+        tried = subprocess.run(
+            command, capture_output=True, text=True, timeout=120, env=os.environ, check=False
+        )
+        why = tried.stderr.strip().rpartition("\n")[2] or f"exit code {tried.returncode}"
+        if not tried.returncode:
+            return Check(module, "ok")
+    except subprocess.TimeoutExpired:
+        why = "the import hangs"
+    options = "" if f"No module named '{module}'" in why else "--force-reinstall --no-deps "
+    remedy = f"{sys.executable} -m pip install {options}{_PACKAGES.get(module, module)}"
+    return Check(module, "error", f"{why}. Needed by {listing(users, 3)}", remedy)

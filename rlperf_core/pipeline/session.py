@@ -1,0 +1,102 @@
+"""Opening a run: checking the request, waiting for the machine, and discovering it."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlperf_core.analysis.changes import differences, facts, facts_of
+from rlperf_core.analysis.wording import listing
+from rlperf_core.benchmarks.selection import select
+from rlperf_core.config.settings import Settings
+from rlperf_core.config.validation import validated
+from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.hardware.discovery import discover, machine_name, software
+from rlperf_core.harness.lock import machine_lock
+from rlperf_core.home import Home
+from rlperf_core.pipeline.run import Progress, Run
+from rlperf_core.privacy import redact
+from rlperf_core.records.run import Record
+from rlperf_core.store.local import Records
+
+
+def this_machine(settings: Settings, home: Home) -> str:
+    return settings.machine or machine_name(discover(home.root), Records(home).summaries())
+
+
+@contextmanager
+def open_run(
+    settings: Settings, home: Home, progress: Progress, resume: bool = False
+) -> Iterator[Run]:
+    """Bad input raises UsageError before anything is started or written."""
+    select(settings, discover(home.root))
+    home.prepare()
+    owner = f"a {settings.profile} run (pid {os.getpid()}, home {home.root})"
+    with machine_lock(owner, lambda other: progress.note(f"Waiting for {other} to finish.")):
+        # Again, since the wait may have been long.
+        hardware, records = discover(home.root), Records(home)
+        known = records.summaries()
+        machine = settings.machine or machine_name(hardware, known)
+        last = next((run for run in reversed(known) if run.machine == machine), None)
+        unfinished = last if last and not last.finished else None
+        if resume:
+            if unfinished is None:
+                raise UsageError(
+                    f"The latest run of {machine} is not unfinished, so there is nothing to resume."
+                )
+            record = records.load(unfinished.id)
+            if changes := differences(facts_of(record), facts(hardware, software())):
+                raise UsageError(
+                    f"The machine changed since run {record.id} began ({listing(list(map(str, changes)))}). Start a new run."
+                )
+            settings = _resumed(record.settings, settings)
+        else:
+            if unfinished:
+                progress.note(
+                    f"Run {unfinished.id} did not finish. `rlperf show {unfinished.id}` has what it measured."
+                )
+            record = Record(
+                machine=machine,
+                reason=redact(settings.reason),
+                profile=settings.profile,
+                settings=_storable(settings),
+                hardware=hardware,
+                software=software(),
+            )
+        shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.
+        run = Run(settings, home, record, progress)
+        progress.note(f"{settings.profile.capitalize()} run {record.id} on {machine}")
+        run.save()
+        try:
+            yield run
+        except (KeyboardInterrupt, SystemExit, RlperfError):
+            if not record.finished:
+                progress.note(
+                    f"Run {record.id} keeps what it measured. `rlperf run --resume` completes it."
+                )
+            raise
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        joined = " ".join(map(str, value))
+        return value if redact(joined) == joined else redact(joined)
+    return redact(value) if isinstance(value, str) else value
+
+
+def _storable(settings: Settings) -> dict[str, Any]:
+    # A webhook's address is its password.
+    values = settings.model_dump(mode="json", exclude_unset=True, exclude={"notify", "serve"})
+    return dict(_redacted(values))
+
+
+def _resumed(stored: dict[str, Any], current: Settings) -> Settings:
+    """The settings that the run began with. What was masked comes from the current ones."""
+    now = current.model_dump(mode="json", exclude_unset=True)
+    kept = {key: value for key, value in stored.items() if key in Settings.model_fields}
+    masked = {key: now.get(key, value) for key, value in kept.items() if "***" in json.dumps(value)}
+    return validated(Settings, kept | masked)

@@ -1,0 +1,35 @@
+"""Keeps libraries from calling home, and secrets out of what rlperf stores."""
+
+import os
+import re
+
+_OPT_OUTS = {
+    "DO_NOT_TRACK": "true",  # MLflow ignores "1".
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+}
+_SECRET_WORD = r"token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key|auth[_-]string"
+_SECRET_NAME = re.compile(_SECRET_WORD, re.IGNORECASE)
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s\"]+@")
+_SECRET_OPTION = re.compile(
+    rf"((?:{_SECRET_WORD})=|--[\w-]{{0,40}}(?:{_SECRET_WORD}) )[^\s&\"']+", re.I
+)
+# Masking shorter values, such as "true" or "1", would mangle unrelated text.
+_SHORTEST_SECRET = 8
+
+
+def opt_out_of_telemetry() -> None:
+    """Must run before Prefect or MLflow is imported. The user's own settings win."""
+    for name, value in _OPT_OUTS.items():
+        os.environ.setdefault(name, value)
+
+
+def redact(text: str) -> str:
+    """Mask logins in URLs, secret options, and the values of secret environment variables."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _SECRET_OPTION.sub(r"\1***", _URL_LOGIN.sub("***@", text))

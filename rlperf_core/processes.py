@@ -1,0 +1,98 @@
+"""Child processes that never outlive their owner."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlperf_core.errors import RlperfError
+
+# Reads a pipe that only the owner holds. End of file without a line means that the owner was
+# killed outright, which no handler in the owner can see.
+_GUARD = 'read _ || kill -s KILL -- "-$0"'
+
+
+def python_module(module: str, *arguments: object) -> list[str]:
+    """A command that runs `module`. -P keeps a user's statistics.py from shadowing Python's."""
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+@contextmanager
+def owned(
+    command: Sequence[str], grace: float = 0.0, **options: Any
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run `command` in a process group that ends with the block, or with this process.
+
+    With `grace`, the group first gets SIGTERM and that many seconds to stop by itself.
+    """
+    options.setdefault("stdin", subprocess.DEVNULL)
+    process = subprocess.Popen(command, start_new_session=True, **options)
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD, str(process.pid)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        try:
+            _end(process, grace)
+        finally:
+            guard.communicate(b"\n" if process.returncode is not None else b"")
+
+
+def _end(process: "subprocess.Popen[bytes]", grace: float) -> None:
+    strays: list[psutil.Process] = []  # Descendants may have left the group.
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            strays = psutil.Process(process.pid).children(recursive=True)
+    with suppress(ProcessLookupError):
+        if grace:
+            os.killpg(process.pid, signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(grace)
+        os.killpg(process.pid, signal.SIGKILL)
+    for stray in strays:
+        with suppress(psutil.Error):
+            stray.kill()
+    # A process stuck in a driver call cannot die; the rest of the run should not wait for it.
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+
+
+def free_port(wanted: int = 0) -> int:
+    """`wanted`, or any free loopback port for 0. Raises OSError if it is taken."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", wanted))
+        return int(probe.getsockname()[1])
+
+
+def answers(url: str) -> bool:
+    """Whether a server on loopback answers `url`. Proxies are bypassed."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=2):
+            return True
+    except OSError:
+        return False
+
+
+def wait_until_serving(
+    name: str, server: "subprocess.Popen[bytes]", url: str, log: Path, seconds: float = 180
+) -> None:
+    deadline = time.monotonic() + seconds
+    while not answers(url):
+        if server.poll() is not None or time.monotonic() > deadline:
+            raise RlperfError(f"The {name} server did not start. Its log is {log}.")
+        time.sleep(0.1)

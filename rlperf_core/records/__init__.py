@@ -1,0 +1,1 @@
+"""The run record and its parts. docs/records.md describes the format."""

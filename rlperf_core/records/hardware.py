@@ -1,0 +1,122 @@
+"""What a machine is made of. None always means unknown."""
+
+from pydantic import Field
+
+from rlperf_core.records.base import Model
+
+_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
+
+
+class Cpu(Model):
+    model: str | None = None
+    sockets: int | None = None
+    cores: int | None = None
+    threads: int | None = None
+    numa_nodes: int | None = None
+    usable: int = 1
+    allowed: list[int] = []
+    quota: float | None = None
+    nodes: dict[int, list[int]] = {}
+    max_mhz: float | None = None
+    governor: str | None = None
+    virtual: bool | None = None
+
+    def allowed_by_node(self) -> dict[int, list[int]]:
+        """The CPUs that this process may use on each NUMA node that has any."""
+        shares = {node: sorted(set(cpus) & set(self.allowed)) for node, cpus in self.nodes.items()}
+        return {node: cpus for node, cpus in shares.items() if cpus}
+
+
+class Memory(Model):
+    total_gb: float | None = None
+    usable_gb: float | None = None
+    swap_gb: float | None = None
+    shm_gb: float | None = None
+
+
+class Board(Model):
+    vendor: str | None = None
+    name: str | None = None
+    product: str | None = None
+    bios: str | None = None
+
+
+class Disk(Model):
+    """The file system that holds the home."""
+
+    model: str | None = None
+    filesystem: str | None = None
+    total_gb: float | None = None
+    free_gb: float | None = None
+
+
+class Network(Model):
+    interface: str | None = None
+    link_mbps: int | None = None
+
+
+class System(Model):
+    name: str | None = None
+    kernel: str | None = None
+    hostname: str | None = None
+
+
+class Link(Model):
+    """A PCIe link."""
+
+    gen: int
+    width: int
+
+    @property
+    def limit(self) -> float:
+        """The most payload it can carry one way, in GB/s."""
+        return _LANE_GB_S[min(max(self.gen, 1), max(_LANE_GB_S))] * self.width
+
+    def __str__(self) -> str:
+        return f"Gen{self.gen} x{self.width}"
+
+
+class Pcie(Model):
+    current: Link | None = None  # Idle links drop to Gen1, so this says little about health.
+    under_load: Link | None = None
+    max: Link | None = None
+    slot: Link | None = None
+    bridge: Link | None = None  # The narrowest hop between the slot and the CPU.
+
+
+class Gpu(Model):
+    index: int
+    name: str | None = None
+    uuid: str | None = None
+    bus_id: str | None = None
+    visible: bool = True
+    mig_uuid: str | None = None
+    mig_name: str | None = None
+    vram_gb: float | None = None
+    driver: str | None = None
+    cuda: str | None = None
+    capability: str | None = None
+    sm_max_mhz: int | None = None
+    memory_max_mhz: int | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    numa_node: int | None = None
+    pcie: Pcie = Field(default_factory=Pcie)
+
+
+class Hardware(Model):
+    cpu: Cpu = Field(default_factory=Cpu)
+    memory: Memory = Field(default_factory=Memory)
+    board: Board = Field(default_factory=Board)
+    disk: Disk = Field(default_factory=Disk)
+    network: Network = Field(default_factory=Network)
+    os: System = Field(default_factory=System)
+    gpus: list[Gpu] = []
+    gpu_error: str | None = None  # Why a GPU that is present cannot be used.
+
+    def gpu(self, index: int | None) -> Gpu | None:
+        return next((gpu for gpu in self.gpus if gpu.index == index), None)
+
+    @property
+    def visible_gpus(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if gpu.visible]

@@ -1,0 +1,110 @@
+"""What one benchmark produced."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from rlperf_core.records.base import Model
+from rlperf_core.records.hardware import Link
+
+Stage = Literal["lowlevel", "rl", "mujoco", "atari", "custom"]
+StopReason = Literal["stable", "time", "count"]
+FailureKind = Literal["crash", "timeout", "memory", "parameter", "library", "device", "incorrect"]
+
+
+class Sample(Model):
+    work: float
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.work / self.seconds
+
+
+class Conditions(Model):
+    """What else went on while one figure was sampled."""
+
+    own_cpus: float | None = None
+    other_cpus: float | None = None
+    busiest_other: str | None = None
+    waiting: float | None = None  # Share of our runnable time spent waiting for a CPU.
+    steal: float | None = None
+    throttled: float | None = None  # Share of quota periods in which the cgroup was stopped.
+    swapped_mb: float | None = None
+    switches_per_s: float | None = None  # Involuntary context switches.
+    cpu_mhz: float | None = None
+    link: Link | None = None
+    sm_mhz: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    throttles: list[str] = []
+    replays: int | None = None
+    gpu_others: list[str] = []
+    idle_pcie_gb_s: float | None = None  # Traffic on the link before the benchmark began.
+
+
+class Measurement(Model):
+    """A figure. Sampled ones have an interval and raw samples; derived ones have neither."""
+
+    value: float
+    unit: str
+    judged: bool = False
+    lower_is_better: bool = False
+    low: float | None = None
+    high: float | None = None
+    stopped: StopReason | None = None
+    samples: list[Sample] = []
+    warmups: list[Sample] = []
+    window: tuple[float, float] | None = None  # Seconds since the benchmark began.
+    settings: dict[str, int] = {}  # What the benchmark chose for this machine.
+    conditions: Conditions | None = None
+
+
+class Point(Model):
+    x: float
+    y: float
+    settings: dict[str, int] = {}
+
+
+class Curve(Model):
+    """A sweep or a learning curve."""
+
+    x: str
+    unit: str
+    points: list[Point]
+
+
+class Failure(Model):
+    kind: FailureKind
+    message: str
+    traceback: str | None = None
+    log: str | None = None
+
+    @property
+    def retryable(self) -> bool:
+        return self.kind in ("crash", "timeout", "memory")
+
+
+class Telemetry(Model):
+    seconds: list[float] = []
+    series: dict[str, list[float | None]] = {}
+    cost: float | None = None  # Share of one CPU that sampling took.
+
+
+class BenchmarkResult(Model):
+    name: str
+    status: Literal["ok", "skipped", "failed"]
+    reason: str | None = None
+    seconds: float = 0.0
+    stage: Stage = "custom"
+    version: int = 1
+    parameters: dict[str, Any] = {}
+    key: str = ""  # Equal for results that may be compared.
+    gpu: int | None = None
+    threads: int | None = None
+    attempts: int = 0
+    failures: list[Failure] = []
+    log: str | None = None
+    measurements: dict[str, Measurement] = {}
+    curves: dict[str, Curve] = {}
+    telemetry: Telemetry = Field(default_factory=Telemetry)

@@ -1,0 +1,145 @@
+"""The run record: the one thing that passes between stages, and all that is stored."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from rlperf_core.records.base import Model
+from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.results import BenchmarkResult, Measurement
+
+FORMAT = 1
+
+MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
+RunVerdict = Literal["pass", "warn", "fail", "error"]
+Severity = Literal["warn", "fail"]
+EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Metric(Model):
+    value: float
+    unit: str
+    verdict: MetricVerdict | None = None  # None for figures that are logged but not judged.
+    baseline: float | None = None
+    change: float | None = None
+    benchmark: str | None = None
+    low: float | None = None
+    high: float | None = None
+    lower_is_better: bool = False
+    noise: float | None = None
+    baseline_runs: int = 0
+    borrowed: bool = False  # The baseline comes from other machines with the same GPU.
+    recheck: float | None = None
+    suspect: str | None = None
+    note: str | None = None
+
+
+class Cause(Model):
+    kind: str
+    title: str
+    evidence: str
+    action: str
+
+
+class Finding(Model):
+    kind: str
+    severity: Severity
+    message: str
+    metrics: list[str] = []
+    confirmed: bool | None = None  # None unless it was measured again.
+    causes: list[Cause] = []  # The likeliest first.
+
+
+class Change(Model):
+    fact: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        return f"{self.fact} {self.before or 'none'} → {self.after or 'none'}"
+
+
+class Advice(Model):
+    question: str
+    answer: str
+    code: str | None = None
+
+
+class Decision(Model):
+    """`accept` starts the baseline at its run; `reset` starts it after its run."""
+
+    kind: Literal["accept", "reset"]
+    reason: str
+    at: datetime = Field(default_factory=now)
+
+
+class Tracking(Model):
+    """Where the run is in MLflow."""
+
+    uri: str
+    experiment_id: str
+    run_id: str
+    decisions: int = 0  # How many of the record's decisions MLflow has.
+    deleted: bool = False
+
+
+class Record(Model):
+    format: int = FORMAT
+    id: str = Field(default_factory=lambda: secrets.token_hex(6), pattern=r"^[0-9A-Za-z_-]{1,64}$")
+    machine: str = ""
+    reason: str = "manual"
+    verdict: RunVerdict | None = None  # None until the run is judged.
+    profile: str = "standard"
+    started: datetime = Field(default_factory=now)
+    finished: datetime | None = None
+    settings: dict[str, Any] = {}
+    hardware: Hardware = Field(default_factory=Hardware)
+    software: dict[str, str] = {}
+    benchmarks: list[BenchmarkResult] = []
+    rechecks: list[BenchmarkResult] = []  # Second measurements, and experiments for a diagnosis.
+    metrics: dict[str, Metric] = {}
+    findings: list[Finding] = []
+    analysis: list[str] = []
+    last_good: str | None = None
+    changes: list[Change] = []
+    advice: list[Advice] = []
+    decisions: list[Decision] = []
+    flow_run_id: str | None = None
+    tracking: Tracking | None = None
+
+    def benchmark(self, name: str | None) -> BenchmarkResult | None:
+        return next((result for result in self.benchmarks if result.name == name), None)
+
+    def recheck(self, name: str | None) -> BenchmarkResult | None:
+        return next((result for result in self.rechecks if result.name == name), None)
+
+    def result_of(self, metric: str) -> BenchmarkResult | None:
+        return next((result for result in self.benchmarks if metric in result.measurements), None)
+
+    def measurement(self, metric: str) -> Measurement | None:
+        result = self.result_of(metric)
+        return result.measurements[metric] if result else None
+
+    def value(self, metric: str) -> float | None:
+        return self.metrics[metric].value if metric in self.metrics else None
+
+    def add(self, result: BenchmarkResult) -> None:
+        """Add a benchmark's result and its figures, in place of an earlier attempt's."""
+        self.benchmarks = [*(b for b in self.benchmarks if b.name != result.name), result]
+        self.metrics = {n: m for n, m in self.metrics.items() if m.benchmark != result.name}
+        for name, figure in result.measurements.items():
+            self.metrics[name] = Metric(
+                value=figure.value,
+                unit=figure.unit,
+                verdict="new" if figure.judged else None,
+                benchmark=result.name,
+                low=figure.low,
+                high=figure.high,
+                lower_is_better=figure.lower_is_better,
+            )

@@ -1,0 +1,1 @@
+"""What people read: one document model, rendered for the terminal, Markdown and HTML."""

@@ -1,0 +1,81 @@
+"""Charts as SVG. Lines differ by marker and dash, so they read without colour."""
+
+import base64
+import io
+from itertools import cycle
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from rlperf_core.reports.document import Chart
+
+_LOOKS = (
+    ("#0b5cad", "o", "-"),
+    ("#b4480b", "s", "--"),
+    ("#1b7a43", "^", "-."),
+    ("#6b3fa0", "D", ":"),
+    ("#222222", "v", "-"),
+    ("#a3195b", "x", "--"),
+    ("#5c6b00", "P", "-."),
+)
+_STYLE = {
+    "font.size": 10,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "rlperf",
+    "text.parse_math": False,
+}
+
+
+def _short(value: float, _position: object) -> str:
+    size, suffix = next(
+        pair for pair in ((1e6, "M"), (1e3, "k"), (1, "")) if abs(value) >= pair[0] or pair[0] == 1
+    )
+    return f"{value / size:.4g}{suffix}"
+
+
+def data_uri(chart: Chart) -> str:
+    with rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
+        figure = Figure(figsize=(4.6, 3.3))
+        axes = figure.add_axes((0.14, 0.15, 0.83, 0.82))
+        looks = cycle(_LOOKS)
+        for line in chart.lines:
+            colour, marker, dash = ("#888888", "", ":") if line.is_guide else next(looks)
+            errors = (
+                [
+                    [abs(y - span[end]) for y, span in zip(line.y, line.spans, strict=True)]
+                    for end in (0, 1)
+                ]
+                if line.spans
+                else None
+            )
+            axes.errorbar(
+                line.x, line.y, errors, label=line.label, color=colour, linestyle=dash,
+                marker=marker if len(line.x) <= 40 else "", markersize=4, capsize=3, linewidth=1.4,
+            )  # fmt: skip
+        for at, mark in enumerate(chart.marks):
+            axes.axvline(
+                mark,
+                color="#555555",
+                linestyle="--",
+                linewidth=1,
+                label=None if at else "change point",
+            )
+        if chart.doubling:
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(sorted({x for line in chart.lines for x in line.x}))
+            axes.xaxis.set_minor_locator(NullLocator())
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_formatter(FuncFormatter(_short))
+        axes.yaxis.set_major_formatter(FuncFormatter(_short))
+        axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(0, low), high + 0.05 * abs(high))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#dddddd", linewidth=0.6)
+        if len(chart.lines) > 1 or chart.marks:
+            axes.legend(fontsize=8, frameon=False, handlelength=3)
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,80 @@
+"""The parts of a report. All text is plain: each renderer escapes it for its own markup."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 2
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    lead: str = ""  # Set in bold before the text.
+    tone: str = ""  # A verdict, which renderers may colour.
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str = ""  # "l" or "r" for each column; left where it says nothing.
+
+    def is_right(self, column: int) -> bool:
+        return self.align[column : column + 1] == "r"
+
+    def without_empty_columns(self) -> "Table":
+        keep = [at for at in range(len(self.header)) if any(row[at] for row in self.rows)]
+        return Table(
+            [self.header[at] for at in keep],
+            [[row[at] for at in keep] for row in self.rows],
+            "".join("r" if self.is_right(at) else "l" for at in keep),
+        )
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    spans: Sequence[tuple[float, float]] = ()
+    is_guide: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Only HTML draws these, so a chart never holds a fact that the text lacks."""
+
+    title: str
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+    marks: Sequence[float] = field(default=())  # Change points.
+    doubling: bool = False
+
+
+Block = Heading | Paragraph | Bullets | Code | Table | Chart
+
+
+def section(title: str, blocks: Iterable[Block]) -> list[Block]:
+    """A heading over the blocks, or nothing if there are none."""
+    body = [block for block in blocks if not isinstance(block, Table) or block.rows]
+    return [Heading(title), *body] if body else []
+
+
+def printable(text: str) -> str:
+    """One line, with no control characters that a terminal or an XML parser would act on."""
+    return "".join(c if c.isprintable() else " " for c in text)

@@ -1,0 +1,45 @@
+"""Writing a run's reports beside its record."""
+
+from collections.abc import Sequence
+
+from rlperf_core.records.run import Record
+from rlperf_core.records.summary import Summary
+from rlperf_core.reports import markdown
+from rlperf_core.reports.document import Block
+from rlperf_core.reports.junit import junit
+from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
+from rlperf_core.reports.tables import metric_table
+from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
+from rlperf_core.store.local import DESCRIPTION, Records
+
+
+def short_report(record: Record) -> list[Block]:
+    """What a terminal shows. The verdict comes last, where the eye lands."""
+    return [
+        metric_table(record.metrics),
+        *claim_blocks(record),
+        *skipped_blocks(record),
+        *advice_blocks(record),
+        *verdict_blocks(record),
+    ]
+
+
+def job_summary(record: Record) -> str:
+    blocks = [
+        *title_blocks(record),
+        *verdict_blocks(record),
+        *claim_blocks(record),
+        metric_table(record.metrics),
+    ]
+    return markdown.render(blocks)
+
+
+def write_reports(records: Records, record: Record, history: Sequence[Summary]) -> None:
+    from rlperf_core.reports import html  # Loads matplotlib, which most commands do not need.
+
+    blocks = run_report(record, history)
+    records.write(record.id, DESCRIPTION, markdown.render(verdict_blocks(record)))
+    records.write(record.id, "report.md", markdown.render(blocks))
+    records.write(record.id, "summary.md", job_summary(record))
+    records.write(record.id, "junit.xml", junit(record))
+    records.write(record.id, "report.html", html.render(blocks))

@@ -1,0 +1,42 @@
+"""A document as Markdown."""
+
+import re
+from collections.abc import Iterable
+
+from rlperf_core.reports.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
+
+
+def _text(text: str) -> str:
+    # An underscore inside a word is no emphasis, and metric names are full of them.
+    return re.sub(
+        r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?= )", r"\\\g<0>", printable(text)
+    )
+
+
+def _prose(text: str) -> str:
+    """Our own sentences quote commands in backticks."""
+    parts = re.split(r"(`rlperf [\w -]+`)", text)
+    return "".join(part if at % 2 else _text(part) for at, part in enumerate(parts))
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Heading(text, level):
+            return f"{'#' * level} {_text(text)}"
+        case Paragraph(text, lead):
+            return (f"**{_text(lead)}** " if lead else "") + _prose(text)
+        case Bullets(items):
+            return "\n".join(f"- {_prose(item)}" for item in items)
+        case Code(text):
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+            return f"{fence}\n{text}\n{fence}"
+        case Table():
+            table = block.without_empty_columns()
+            rule = ["--:" if table.is_right(at) else "---" for at in range(len(table.header))]
+            rows = [map(_text, table.header), rule, *(map(_prose, row) for row in table.rows)]
+            return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return ""
+
+
+def render(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(filter(None, map(_block, blocks))) + "\n"

@@ -1,0 +1,153 @@
+"""The full report of one run."""
+
+from collections.abc import Iterator, Sequence
+
+from rlperf_core.analysis.changepoints import change_points
+from rlperf_core.analysis.compare import impact
+from rlperf_core.analysis.expectations import Expect, claims
+from rlperf_core.analysis.wording import duration, number, quantity
+from rlperf_core.records.run import Record
+from rlperf_core.records.summary import Summary
+from rlperf_core.reports import tables, workloads
+from rlperf_core.reports.document import Block, Chart, Heading, Line, Paragraph, Table, section
+from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
+
+_CHARTED_METRICS, _CHARTED_RUNS = 4, 200
+_TELEMETRY = {
+    "sm_mhz": "GPU clock, MHz",
+    "temperature_c": "GPU temperature, °C",
+    "link_gen": "PCIe generation",
+    "busy_cpus": "busy CPUs",
+}
+
+
+def title_blocks(record: Record) -> list[Block]:
+    took = (
+        f", {duration((record.finished - record.started).total_seconds())}"
+        if record.finished
+        else ""
+    )
+    about = f"Run {record.id}, {record.profile}, {record.started:%Y-%m-%d %H:%M} UTC{took}. Reason: {record.reason}"
+    return [Heading(f"rlperf: {record.machine}", 1), Paragraph(about)]
+
+
+def claim_blocks(record: Record) -> Iterator[Block]:
+    given = {
+        key: value
+        for key, value in record.settings.get("expect", {}).items()
+        if key in Expect.model_fields
+    }
+    rows = [
+        (c.what, c.claimed, c.measured, c.verdict, c.rule) for c in claims(record, Expect(**given))
+    ]
+    yield Table(("Claim", "Claimed", "Measured", "Verdict", "Passes with"), rows)
+
+
+def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
+    return [
+        *title_blocks(record),
+        *verdict_blocks(record),
+        *section("Claimed and measured", claim_blocks(record)),
+        *section("Specifications", [tables.hardware_table(record.hardware)]),
+        *section("Low-level results", workloads.low_level(record)),
+        *section("RL throughput", workloads.rl(record)),
+        *section("Comparison with the baseline", _against_baseline(record, history)),
+        *section("Telemetry during the findings", _telemetry(record)),
+        *section("MuJoCo scaling", workloads.mujoco(record)),
+        *section("Atari throughput", workloads.atari(record)),
+        *section("Your own workloads", workloads.custom(record)),
+        *section("Advice", advice_blocks(record)),
+        *section("Method and versions", _method(record)),
+    ]
+
+
+def _troubled(record: Record) -> list[str]:
+    return list(dict.fromkeys(name for finding in record.findings for name in finding.metrics))
+
+
+def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Block]:
+    compared = {name: m for name, m in record.metrics.items() if m.baseline is not None}
+    order = list(
+        dict.fromkeys([*(name for name in _troubled(record) if name in compared), *compared])
+    )
+    rows = [
+        (
+            name,
+            tables.baseline(m),
+            quantity(m.value, m.unit),
+            "" if m.recheck is None else number(m.recheck),
+            tables.change(m),
+            m.verdict or "",
+            m.note or impact(m),
+        )
+        for name in order
+        for m in [compared[name]]
+    ]
+    yield Table(
+        ("Metric", "Baseline", "This run", "Again", "Change", "Verdict", "Impact"), rows, "lrrrr"
+    )
+    for name in order[:_CHARTED_METRICS]:
+        result = record.result_of(name)
+        entries = (run.entries.get(name) for run in history if run.started < record.started)
+        earlier = [entry.value for entry in entries if entry and result and entry.key == result.key]
+        values = [*earlier, compared[name].value][-_CHARTED_RUNS:]
+        if len(values) > 2:
+            runs = range(1 - len(values), 1)
+            level = Line(
+                "baseline", [runs[0], 0], [compared[name].baseline or 0] * 2, is_guide=True
+            )
+            marks = [runs[point.index] - 0.5 for point in change_points(values)]
+            yield Chart(
+                f"{name}: history",
+                "runs before this one",
+                compared[name].unit,
+                [Line("measured", runs, values), level],
+                marks,
+            )
+
+
+def _telemetry(record: Record) -> Iterator[Block]:
+    results = {r.name: r for name in _troubled(record) if (r := record.result_of(name))}
+    for result in list(results.values())[:2]:
+        for key, label in _TELEMETRY.items():
+            pairs = zip(
+                result.telemetry.seconds, result.telemetry.series.get(key, []), strict=False
+            )
+            if points := [(at, value) for at, value in pairs if value is not None]:
+                x, y = zip(*points[:: len(points) // 300 + 1], strict=True)
+                yield Chart(f"{result.name}: {label}", "seconds", label, [Line(label, x, y)])
+
+
+def _method(record: Record) -> Iterator[Block]:
+    yield Paragraph(
+        "Each benchmark ran alone in a fresh process, was warmed up, and had its work checked. A "
+        "figure is the median of its samples. Its interval is a 95% one for the median, or the "
+        "range where there are under 9 samples. GB is 10⁹ bytes."
+    )
+    rows = []
+    for result in record.benchmarks:
+        sampled = [figure for figure in result.measurements.values() if figure.stopped]
+        if result.status != "skipped":
+            stops = ", ".join(sorted({figure.stopped or "" for figure in sampled}))
+            samples = str(sum(len(figure.samples) for figure in sampled))
+            tries = str(result.attempts) if result.attempts > 1 else ""
+            rows.append(
+                (
+                    result.name,
+                    result.status,
+                    str(result.threads or ""),
+                    samples,
+                    stops,
+                    tries,
+                    duration(result.seconds),
+                )
+            )
+    yield Table(
+        ("Benchmark", "Status", "Threads", "Samples", "Stopped by", "Tries", "Time"),
+        rows,
+        "llrrlrr",
+    )
+    yield from skipped_blocks(record)
+    yield Paragraph(
+        ", ".join(f"{name} {version}" for name, version in record.software.items()), "Versions:"
+    )

@@ -1,0 +1,135 @@
+"""Tables of metrics and of hardware, which several reports share."""
+
+from collections.abc import Iterator, Mapping
+
+from rlperf_core.analysis.wording import count, number, quantity
+from rlperf_core.records.hardware import Gpu, Hardware
+from rlperf_core.records.run import Metric
+from rlperf_core.reports.document import Table
+
+
+def interval(metric: Metric) -> str:
+    known = metric.low is not None and metric.high is not None
+    return f"{number(metric.low or 0)} – {number(metric.high or 0)}" if known else ""
+
+
+def change(metric: Metric) -> str:
+    return "" if metric.change is None else f"{metric.change:+.1%}"
+
+
+def baseline(metric: Metric) -> str:
+    return (
+        ""
+        if metric.baseline is None
+        else number(metric.baseline) + " (other machines)" * metric.borrowed
+    )
+
+
+def metric_table(metrics: Mapping[str, Metric]) -> Table:
+    rows = [
+        (
+            name,
+            number(m.value),
+            m.unit,
+            baseline(m),
+            change(m),
+            m.verdict,
+            "suspect" if m.suspect else "",
+        )
+        for name, m in metrics.items()
+        if m.verdict
+    ]
+    return Table(("Metric", "Value", "Unit", "Baseline", "Change", "Verdict", ""), rows, "lrlrr")
+
+
+def _known(*parts: tuple[object, str]) -> str:
+    """The parts whose value is known, each put into its template."""
+    shown = (text.format(number(v) if isinstance(v, float) else v) for v, text in parts if v)
+    return ", ".join(shown) or "unknown"
+
+
+def _gpu_rows(gpu: Gpu) -> Iterator[tuple[str, str]]:
+    name, pcie = f"gpu{gpu.index}", gpu.pcie
+    yield (
+        name,
+        _known(
+            (gpu.mig_name or gpu.name, "{}"),
+            (gpu.vram_gb, "{} GB"),
+            (gpu.bus_id, "at {}"),
+            (not gpu.visible, "hidden by CUDA_VISIBLE_DEVICES"),
+        ),
+    )
+    yield f"{name} driver", _known((gpu.driver, "{}"), (gpu.cuda, "CUDA up to {}"))
+    yield (
+        f"{name} limits",
+        _known(
+            (gpu.power_limit_w, "{} W"),
+            (gpu.sm_max_mhz, "{} MHz"),
+            (gpu.memory_max_mhz, "memory {} MHz"),
+        ),
+    )
+    yield (
+        f"{name} PCIe",
+        _known(
+            (pcie.under_load, "{} under load"),
+            (not pcie.under_load and pcie.current, "{} now"),
+            (pcie.max, "{} at most"),
+            (pcie.slot, "slot {}"),
+            (gpu.numa_node is not None and str(gpu.numa_node), "NUMA node {}"),
+        ),
+    )
+
+
+def hardware_table(hardware: Hardware) -> Table:
+    cpu, memory, disk, board = hardware.cpu, hardware.memory, hardware.disk, hardware.board
+    shape = (
+        (cpu.sockets, "socket"),
+        (cpu.cores, "core"),
+        (cpu.threads, "thread"),
+        (cpu.numa_nodes, "NUMA node"),
+    )
+    rows = [row for gpu in hardware.gpus for row in _gpu_rows(gpu)]
+    if hardware.gpu_error or not rows:
+        rows.append(("GPU", hardware.gpu_error or "no NVIDIA GPU"))
+    rows += [
+        ("CPU", _known((cpu.model, "{}"), (cpu.virtual, "virtual"))),
+        ("Topology", _known(*((n and count(n, noun), "{}") for n, noun in shape))),
+        ("Usable CPUs", _known((cpu.usable, "{}"), (cpu.quota, "under a quota of {}"))),
+        (
+            "Memory",
+            _known(
+                (memory.total_gb, "{} GB"),
+                (memory.usable_gb != memory.total_gb and memory.usable_gb, "{} GB usable"),
+                (memory.shm_gb, "/dev/shm {} GB"),
+            ),
+        ),
+        (
+            "Board",
+            _known(
+                (board.vendor, "{}"),
+                (board.name, "{}"),
+                (board.product != board.name and board.product, "{}"),
+            ),
+        ),
+        (
+            "Disk",
+            _known(
+                (disk.model, "{}"),
+                (disk.filesystem, "{}"),
+                (disk.total_gb, "{} GB"),
+                (disk.free_gb, "{} GB free"),
+            ),
+        ),
+        (
+            "Network",
+            _known(
+                (hardware.network.interface, "{}"),
+                (
+                    hardware.network.link_mbps and quantity(hardware.network.link_mbps, "Mb/s"),
+                    "link {}",
+                ),
+            ),
+        ),
+        ("OS", _known((hardware.os.name, "{}"), (hardware.os.kernel, "Linux {}"))),
+    ]
+    return Table(("Part", "Details"), rows)

@@ -1,0 +1,94 @@
+"""Documents and live progress in a terminal."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich import table as rich_table
+from rich.console import Console
+from rich.padding import Padding
+from rich.status import Status
+from rich.text import Text
+
+from rlperf_core.analysis.wording import quantity
+from rlperf_core.records.results import BenchmarkResult
+from rlperf_core.reports.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
+
+_STYLES = {"pass": "green", "ok": "green", "improved": "green", "warn": "yellow", "skipped": "dim"}
+_STYLES |= dict.fromkeys(("fail", "failed", "error", "short"), "red")
+
+
+def make_console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 160)  # A log file has no edge to wrap tables at.
+    return console
+
+
+def show(blocks: Iterable[Block], console: Console) -> None:
+    for block in blocks:
+        match block:
+            case Heading(text):
+                console.print(f"\n{printable(text)}", style="bold underline")
+            case Paragraph(text, lead, tone):
+                start = (f"{printable(lead)} " if lead else "", f"bold {_STYLES.get(tone, '')}")
+                console.print(Text.assemble(start, printable(text)), soft_wrap=True)
+            case Bullets(items):
+                for item in items:
+                    console.print(f"  - {printable(item)}", soft_wrap=True)
+            case Code(text):
+                console.print(
+                    Padding("\n".join(map(printable, text.splitlines())), (0, 4), expand=False)
+                )
+            case Table() if block.rows:
+                console.print(_table(block.without_empty_columns()))
+                console.print()
+
+
+def _table(table: Table) -> rich_table.Table:
+    drawn = rich_table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+    for at, name in enumerate(table.header):
+        drawn.add_column(
+            Text(printable(name)),
+            justify="right" if table.is_right(at) else "left",
+            overflow="fold",
+        )
+    for row in table.rows:
+        drawn.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in row))
+    return drawn
+
+
+class TerminalProgress:
+    """A spinner for what is running, and a line for each benchmark that has run."""
+
+    def __init__(self) -> None:
+        self._console = make_console(stderr=True)
+        self._status = Status("", console=self._console, refresh_per_second=2)
+
+    def note(self, text: str) -> None:
+        self.close()
+        self._console.print(printable(text), soft_wrap=True)
+
+    def started(self, name: str, position: str) -> None:
+        self._status.update(Text(f"{name} ({position})"))
+        if self._console.is_terminal:
+            self._status.start()
+
+    def finished(self, result: BenchmarkResult, again: bool) -> None:
+        self.close()
+        if result.status == "skipped":
+            return
+        sampled = [figure for figure in result.measurements.values() if figure.samples]
+        detail = result.reason or ", ".join(
+            quantity(figure.value, figure.unit) for figure in sampled
+        )
+        name = (
+            result.name + " (again)" * again + f" (try {result.attempts})" * (result.attempts > 1)
+        )
+        status = (f"{result.status:>6}", _STYLES[result.status])
+        line = Text.assemble(status, f"  {name:<26}{result.seconds:>4.0f} s  {printable(detail)}")
+        self._console.print(line, soft_wrap=True)
+
+    def close(self) -> None:
+        self._status.stop()

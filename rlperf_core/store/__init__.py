@@ -1,0 +1,1 @@
+"""Where results live: local records, MLflow, and files from elsewhere."""

@@ -1,0 +1,124 @@
+"""Numbers as people and spreadsheets write them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Each family's units, as multiples of its smallest common base.
+_TIME = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0}
+_TIME |= {"msec": 1e-3, "usec": 1e-6, "sec": 1.0, "secs": 1.0, "mins": 60.0, "hours": 3600.0}
+_TIME |= {
+    "second": 1.0,
+    "seconds": 1.0,
+    "minutes": 60.0,
+    "milliseconds": 1e-3,
+    "microseconds": 1e-6,
+}
+_BYTES = {"kb/s": 1e3, "mb/s": 1e6, "gb/s": 1e9, "tb/s": 1e12, "mib/s": 2.0**20, "gib/s": 2.0**30}
+_FLOPS = {f"{p}flop{end}": size for p, size in (("g", 1e9), ("t", 1e12)) for end in ("s", "/s")}
+_MISSING = {"", "-", "–", "—", "/", "?", "na", "n/a", "#n/a", "nan", "null", "none", "skipped"}
+_CELL = re.compile(
+    r"[~≈]?\s*(\(?)([-+]?)\s*([$€£]?)\s*(\d[\d.,' _]*|[.,]\d+)(e[-+]?\d+)?\)?\s*(\D*)", re.I
+)
+
+
+class CellError(ValueError):
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
+@dataclass(frozen=True)
+class Cell:
+    digits: str
+    factor: float
+    exponent: str
+    unit: str
+
+
+def clean(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("\u2019", "'")
+    text = (
+        "".join(c for c in text if unicodedata.category(c) != "Cf") if not text.isascii() else text
+    )
+    return re.sub(r"""^="(.*)"$|^'(?=[-\d])""", r"\1", " ".join(text.split()))
+
+
+def is_missing(text: str) -> bool:
+    return text.lower() in _MISSING
+
+
+def split(text: str) -> Cell | None:
+    if not (match := _CELL.fullmatch(text)) or re.search(r"[.,]{2}|\.\d{1,2}\.", match[4]):
+        return None
+    bracket, sign, currency, digits, exponent, unit = match.groups()
+    negative = sign == "-" or bool(bracket)
+    digits = re.sub(r"[' _](?=\d{3})", "", digits.strip())
+    if not re.fullmatch(r"[\d.,]+", digits):
+        return None
+    return Cell(digits, -1 if negative else 1, exponent or "", currency or unit.strip())
+
+
+def time_unit_in(text: str) -> str | None:
+    """The time unit that a header or a unit names, unless it is something per time."""
+    words = re.findall(r"/|[^\W\d_]+", clean(text).lower())
+    for before, word in zip(["", *words], words, strict=False):
+        is_rate = before in ("/", "per", "gb", "mb", "steps", "frames", "samples", "ops", "it")
+        if word in _TIME and not is_rate:
+            return word
+    return None
+
+
+def _decimal_mark(digits: str) -> str | None:
+    """The mark that this number proves to be the decimal one, if it proves any."""
+    marks: list[str] = re.findall(r"[.,]", digits)
+    if len(set(marks)) == 2:
+        return marks[-1]
+    if len(marks) > 1:
+        return "," if marks[0] == "." else "."
+    return marks[0] if marks and not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits) else None
+
+
+def proven_marks(cells: Sequence[Cell | None]) -> set[str]:
+    return {mark for cell in cells if cell and (mark := _decimal_mark(cell.digits))}
+
+
+def numbers(
+    cells: Sequence[Cell | None], usual_mark: str | None, header_unit: str
+) -> tuple[list[float | None], str]:
+    """A column's values in one unit. `usual_mark` is what the rest of the file shows."""
+    marks = proven_marks(cells)
+    mark = next(iter(marks)) if len(marks) == 1 else None if marks else usual_mark
+    written = [cell.unit for cell in cells if cell and cell.unit]
+    bare = any(cell and not cell.unit for cell in cells)
+    unit = header_unit if header_unit and (bare or not written) else next(iter(written), "")
+    values: list[float | None] = []
+    for row, cell in enumerate(cells):
+        if cell is None:
+            values.append(None)
+            continue
+        own = _decimal_mark(cell.digits) or mark
+        if own is None and not cell.digits.isdecimal():
+            raise CellError(
+                row,
+                f"'{cell.digits}' could have a decimal mark or a thousands separator. Write it without separators, or with another number of decimals",
+            )
+        plain = cell.digits.replace("." if own == "," else ",", "").replace(",", ".")
+        try:
+            value = float(plain + cell.exponent) * cell.factor
+        except ValueError:
+            raise CellError(row, f"'{cell.digits}' is not a number") from None
+        if abs(value) == float("inf"):
+            raise CellError(row, "the number is too large")
+        values.append(value * _conversion(cell.unit or unit, unit, row))
+    return values, unit
+
+
+def _conversion(given: str, wanted: str, row: int) -> float:
+    if given.lower() == wanted.lower():
+        return 1.0
+    for family in (_TIME, _BYTES, _FLOPS):
+        if given.lower() in family and wanted.lower() in family:
+            return family[given.lower()] / family[wanted.lower()]
+    raise CellError(row, f"its unit is '{given}', but the column's is '{wanted}'")

@@ -1,0 +1,128 @@
+"""Records in the home: one folder for each run."""
+
+import json
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.files import write_atomically
+from rlperf_core.home import Home
+from rlperf_core.records.run import FORMAT, Record
+from rlperf_core.records.summary import Summary
+
+RECORD, SUMMARY, DESCRIPTION = "record.json", "summary.json", "description.md"
+
+_log = logging.getLogger("rlperf")
+
+
+def parse_record(text: str | bytes, source: object) -> Record:
+    try:
+        data = json.loads(text)
+    except ValueError as error:
+        raise UsageError(
+            f"{source} is cut short or damaged ({error}). Restore or delete it."
+        ) from error
+    version = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(version, int) or "id" not in data:
+        raise UsageError(f"{source} is not an rlperf record.")
+    if version > FORMAT:
+        raise UsageError(
+            f"{source} has format {version}; this rlperf reads up to {FORMAT}. Upgrade rlperf."
+        )
+    try:
+        return Record.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise UsageError(
+            f"{source} is damaged at {where}: {first['msg']}. Restore or delete it."
+        ) from error
+
+
+class Records:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self._reported: set[str] = set()
+
+    def folder(self, run_id: str) -> Path:
+        return self.home.records / run_id
+
+    def write(self, run_id: str, name: str, text: str) -> Path:
+        path = self.folder(run_id) / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+        except OSError as error:
+            raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
+        return path
+
+    def save(self, record: Record) -> None:
+        self.write(record.id, RECORD, record.model_dump_json())
+        self._summarise(record)
+
+    def load(self, run_id: str) -> Record:
+        path = self.folder(run_id) / RECORD
+        try:
+            return parse_record(path.read_bytes(), path)
+        except OSError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def has(self, run_id: str) -> bool:
+        return (self.folder(run_id) / RECORD).exists()
+
+    def summaries(self) -> list[Summary]:
+        """Every readable run, oldest first. An unreadable one is reported and passed over."""
+        found = []
+        for run_id in os.listdir(self.home.records) if self.home.records.is_dir() else []:  # noqa: PTH208
+            try:
+                found.append(self._summary(run_id))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (UsageError, OSError) as error:
+                if run_id not in self._reported:
+                    self._reported.add(run_id)
+                    _log.warning("Leaving out a run: %s", error)
+        return sorted(found, key=lambda summary: (summary.started, summary.id))
+
+    def _summary(self, run_id: str) -> Summary:
+        """summary.json is only a cache, rebuilt whenever the record is newer or another size."""
+        folder = self.folder(run_id)
+        record = (folder / RECORD).stat()
+        with suppress(OSError, ValidationError):
+            summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
+            fresh = (folder / SUMMARY).stat().st_mtime_ns >= record.st_mtime_ns
+            if fresh and summary.record_bytes == record.st_size:
+                return summary
+        return self._summarise(self.load(run_id))
+
+    def _summarise(self, record: Record) -> Summary:
+        summary = Summary.of(record)
+        with suppress(OSError):  # A read-only home can still be read.
+            summary.record_bytes = (self.folder(record.id) / RECORD).stat().st_size
+            write_atomically(self.folder(record.id) / SUMMARY, summary.model_dump_json())
+        return summary
+
+    def find(self, reference: str) -> Record:
+        """By a prefix of its id, by its MLflow run id, or `latest`."""
+        if reference.isalnum() and self.has(reference):
+            return self.load(reference)
+        runs = self.summaries()
+        if not runs:
+            raise UsageError(f"There are no runs in {self.home.root}. Start one with `rlperf run`.")
+        if reference == "latest":
+            return self.load(runs[-1].id)
+        ids = [run.id for run in runs if reference and run.id.startswith(reference)]
+        ids = ids or [run.id for run in runs if run.tracking and run.tracking.run_id == reference]
+        if len(ids) == 1:
+            return self.load(ids[0])
+        if ids:
+            raise UsageError(
+                f"'{reference}' fits {len(ids)} runs ({', '.join(ids[:3])}). Give more of the id."
+            )
+        raise UsageError(
+            f"No run in {self.home.root} fits '{reference}'. `rlperf runs` lists them."
+        )

@@ -1,0 +1,96 @@
+"""A record as MLflow's flat tags, parameters and metrics."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+
+from rlperf_core.records.run import Record
+
+_MAX_VALUE = 6000
+_MAX_TELEMETRY_POINTS = 200
+
+
+def _name(text: str) -> str:
+    """One name that MLflow dislikes would reject its whole batch."""
+    return re.sub(r"[^\w\-. ]", "_", text).replace("..", "._").strip(". ")[:250] or "_"
+
+
+def _flat(prefix: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flat(f"{prefix}.{key}", inner)
+    elif value is not None and value != []:
+        yield prefix, value if isinstance(value, str) else json.dumps(value)
+
+
+def run_name(record: Record) -> str:
+    return f"{record.machine} {record.profile} {record.started:%Y-%m-%d %H:%M}"
+
+
+def tags(record: Record, description: str) -> list[RunTag]:
+    gpu = record.hardware.gpus[0] if record.hardware.gpus else None
+    failed = [name for f in record.findings if f.severity == "fail" for name in f.metrics]
+    values = {
+        "rlperf.id": record.id,
+        "rlperf.decisions": str(len(record.decisions)),
+        "machine": record.machine,
+        "profile": record.profile,
+        "reason": record.reason,
+        "verdict": record.verdict,
+        "gpu": gpu.name if gpu else "none",
+        "driver": gpu.driver if gpu else None,
+        "regression": "true" if record.verdict == "fail" else "false",
+        "failed_metrics": ", ".join(dict.fromkeys(failed)),
+        "baseline": "; ".join(
+            f"{d.kind} {d.at:%Y-%m-%d %H:%M}: {d.reason}" for d in record.decisions
+        ),
+        "prefect.flow_run_id": record.flow_run_id,
+        "mlflow.note.content": description,
+    }
+    return [RunTag(key, value[:_MAX_VALUE]) for key, value in values.items() if value]
+
+
+def params(record: Record) -> list[Param]:
+    pairs = [
+        *_flat("hardware", record.hardware.model_dump(mode="json")),
+        *_flat("software", record.software),
+        *_flat("settings", record.settings),
+    ]
+    for result in record.benchmarks:
+        pairs.append((f"{result.name}.status", result.status))
+        if result.status != "skipped":
+            used = {**result.parameters, "threads": result.threads, "version": result.version}
+            pairs += _flat(result.name, used)
+        for name, figure in result.measurements.items():
+            pairs += _flat(f"{name}.setting", figure.settings)
+    unique = {_name(key): value[:_MAX_VALUE] for key, value in pairs}
+    return [Param(key, value) for key, value in unique.items()]
+
+
+def metrics(record: Record) -> list[Metric]:
+    """Timestamps come from the record, so that logging a run twice adds nothing."""
+    at = int(record.started.timestamp() * 1000)
+    points: list[tuple[str, float, int]] = []
+    for name, metric in record.metrics.items():
+        points.append((name, metric.value, 0))
+        if metric.recheck is not None and metric.verdict:
+            points.append((f"{name}.recheck", metric.recheck, 0))
+    series: dict[str, list[tuple[int, float]]] = {}
+    elapsed = 0.0
+    for result in record.benchmarks:
+        for name, curve in result.curves.items():
+            points += [(name, point.y, int(point.x)) for point in curve.points]
+        for name, values in result.telemetry.series.items():
+            pairs = zip(result.telemetry.seconds, values, strict=False)
+            timed = [(int((elapsed + t) * 1000), value) for t, value in pairs if value is not None]
+            series.setdefault(name, []).extend(timed)
+        elapsed += result.seconds
+    for name, timed in series.items():  # Steps are milliseconds; the record has every sample.
+        stride = len(timed) // _MAX_TELEMETRY_POINTS + 1
+        points += [(f"telemetry.{name}", value, step) for step, value in timed[::stride]]
+    return [Metric(_name(name), value, at, step) for name, value, step in points]

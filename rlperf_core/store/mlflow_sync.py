@@ -1,0 +1,179 @@
+"""The process that talks to MLflow: `python -m rlperf_core.store.mlflow_sync HOME REQUEST`."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Run, ViewType
+from mlflow.exceptions import MlflowException
+
+from rlperf_core.errors import UsageError
+from rlperf_core.home import Home
+from rlperf_core.records.run import Record, Tracking
+from rlperf_core.records.summary import Summary
+from rlperf_core.store import mlflow_entities as entities
+from rlperf_core.store.local import DESCRIPTION, RECORD, SUMMARY, Records, parse_record
+from rlperf_core.store.tracking import HOME_URI, Request, relocate, uri_label
+
+# The detector reads a history's newest 39 and oldest 20 runs, and a baseline may start at a
+# decision. Fetching these for each profile keeps a first sync short on a server with thousands.
+_NEWEST, _OLDEST, _FROM_OTHERS = 40, 20, 20
+_PROFILES = ("quick", "standard", "full")
+
+
+def _quoted(text: str) -> str:
+    """MLflow's filters have no escapes, so quotes become wildcards, and callers compare again."""
+    return "'" + "".join("_" if c in "'\"\\`" else c for c in text) + "'"
+
+
+class Sync:
+    def __init__(self, home: Home, request: Request) -> None:
+        self._request, self._records, self._label = request, Records(home), uri_label(home)
+        if self._label == HOME_URI:
+            relocate(home)
+        self._client = MlflowClient(home.tracking_uri)
+        self._experiment = self._open_experiment(home)
+
+    def _open_experiment(self, home: Home) -> str:
+        name = self._request.experiment
+        if (found := self._client.get_experiment_by_name(name)) is None:
+            served = home.tracking_uri.startswith(("http", "databricks"))
+            try:
+                return str(
+                    self._client.create_experiment(
+                        name, None if served else home.artifacts.as_uri()
+                    )
+                )
+            except MlflowException:  # Another machine may have just made it.
+                if (found := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        if found.lifecycle_stage == "deleted":
+            sys.exit(f"The experiment '{name}' was deleted. Restore it, or set `experiment`.")
+        return str(found.experiment_id)
+
+    def _search(
+        self, where: str, most: int, order: str = "DESC", view: int = ViewType.ACTIVE_ONLY
+    ) -> list[Run]:
+        order_by = [f"attributes.start_time {order}"]
+        return list(self._client.search_runs([self._experiment], where, view, most, order_by))
+
+    def push(self) -> None:
+        for summary in self._records.summaries():
+            known = summary.tracking
+            if summary.finished and known is None:
+                self._publish(self._records.load(summary.id))
+            elif (
+                known
+                and known.uri == self._label
+                and not known.deleted
+                and known.decisions < len(summary.decisions)
+            ):
+                self._upload(self._records.load(summary.id), known.run_id, known.experiment_id)
+
+    def _publish(self, record: Record) -> None:
+        # An earlier try may have died half way. Its run is completed, not made again.
+        earlier = self._search(f"tags.`rlperf.id` = {_quoted(record.id)}", 1)
+        run = (
+            earlier[0]
+            if earlier
+            else self._client.create_run(
+                self._experiment,
+                start_time=int(record.started.timestamp() * 1000),
+                tags={"rlperf.id": record.id},
+                run_name=entities.run_name(record),
+            )
+        )
+        self._client.log_batch(run.info.run_id, entities.metrics(record), entities.params(record))
+        self._upload(record, run.info.run_id, self._experiment)
+
+    def _upload(self, record: Record, run_id: str, experiment: str) -> None:
+        record.tracking = Tracking(
+            uri=self._label,
+            experiment_id=experiment,
+            run_id=run_id,
+            decisions=len(record.decisions),
+        )
+        folder = self._records.folder(record.id)
+        with tempfile.TemporaryDirectory() as draft:
+            unwanted = shutil.ignore_patterns(SUMMARY, DESCRIPTION, ".*")
+            shutil.copytree(folder, draft, ignore=unwanted, dirs_exist_ok=True)
+            Path(draft, RECORD).write_text(record.model_dump_json())
+            self._client.log_artifacts(run_id, draft)
+        description = (folder / DESCRIPTION).read_text() if (folder / DESCRIPTION).exists() else ""
+        self._client.log_batch(run_id, tags=entities.tags(record, description))
+        status = "FAILED" if record.verdict in ("fail", "error") else "FINISHED"
+        ended = int((record.finished or record.started).timestamp() * 1000)
+        self._client.set_terminated(run_id, status, ended)
+        self._records.save(record)
+
+    def _wanted(self, machine: str) -> Iterator[Run]:
+        ours = f"tags.machine LIKE {_quoted(machine)}"
+        for profile in _PROFILES:
+            yield from self._search(f"{ours} AND tags.profile = '{profile}'", _NEWEST)
+        decided = self._search(f"{ours} AND tags.`rlperf.decisions` != '0'", _NEWEST)
+        yield from decided
+        since = decided[0].info.start_time if decided else 0
+        yield from self._search(f"{ours} AND attributes.start_time >= {since}", _OLDEST, "ASC")
+        for gpu in self._request.gpus:
+            yield from self._search(
+                f"tags.gpu LIKE {_quoted(gpu)} AND tags.verdict != 'fail'", _FROM_OTHERS
+            )
+
+    def pull(self, machine: str) -> None:
+        have = {summary.id: summary for summary in self._records.summaries()}
+        for run in self._wanted(machine):
+            run_id, decisions = (
+                run.data.tags.get("rlperf.id"),
+                run.data.tags.get("rlperf.decisions", "0"),
+            )
+            if run_id and (run_id not in have or len(have[run_id].decisions) < int(decisions)):
+                try:
+                    have[run_id] = self._fetch(run)
+                except (UsageError, MlflowException, OSError) as error:
+                    print(f"Leaving out MLflow run {run.info.run_id}: {error}")
+        gone = self._search(
+            f"tags.machine LIKE {_quoted(machine)}", 1000, view=ViewType.DELETED_ONLY
+        )
+        deleted = {run.info.run_id for run in gone}
+        for summary in have.values():
+            known = summary.tracking
+            if (
+                known
+                and (known.uri, known.experiment_id, summary.machine)
+                == (self._label, self._experiment, machine)
+                and known.deleted != (known.run_id in deleted)
+            ):
+                record = self._records.load(summary.id)
+                record.tracking = known.model_copy(update={"deleted": not known.deleted})
+                self._records.save(record)
+
+    def _fetch(self, run: Run) -> Summary:
+        with tempfile.TemporaryDirectory() as folder:
+            file = self._client.download_artifacts(run.info.run_id, RECORD, folder)
+            record = parse_record(Path(file).read_bytes(), RECORD)
+        record.tracking = Tracking(
+            uri=self._label,
+            experiment_id=self._experiment,
+            run_id=run.info.run_id,
+            decisions=len(record.decisions),
+        )
+        self._records.save(record)
+        return Summary.of(record)
+
+
+def main() -> None:
+    home, request = Home(Path(sys.argv[1])), Request.model_validate_json(sys.argv[2])
+    # Two processes can neither create the database at once, nor be trusted to publish once.
+    with FileLock(home.root / ".mlflow.lock"):
+        sync = Sync(home, request)
+        sync.push()
+        if request.machine:
+            sync.pull(request.machine)
+
+
+if __name__ == "__main__":
+    main()

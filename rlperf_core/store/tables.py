@@ -1,0 +1,164 @@
+"""CSV tables as people save them: one row for each run, one column for each metric."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from rlperf_core.analysis.table_check import Series
+from rlperf_core.errors import UsageError, suggest
+from rlperf_core.files import read_user_text
+from rlperf_core.store import cells
+
+MAX_MB = 20
+_LABEL = re.compile(
+    r"|#|n[or]\.?|unnamed.*|(run|build|job|row|commit|test)([ _-]?(id|n[or]\.?|number|name|#|index|date))?"
+    r"|id|idx|index|label|(start[ _]?|end[ _]?)?(date|datetime|timestamp)|date[ /_]time|started|day|week"
+    r"|seed|sha|machine|host|profile|reason|verdict|notes?|comments?|driver|cuda|kernel|(.*[ _])?version",
+    re.IGNORECASE,
+)
+_TIME_WORD = re.compile(
+    r"(?<![a-z])(time|latency|duration|elapsed|runtime)(?![a-z])", re.IGNORECASE
+)
+_SUMMARY_ROW = re.compile(r"(grand )?totals?:?|sum|average|mean|median", re.IGNORECASE)
+
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    labels: dict[str, list[str]]
+    columns: dict[str, Series]
+
+
+def read_table(
+    path: Path, lower_is_better: Sequence[str] = (), higher_is_better: Sequence[str] = ()
+) -> Sheet:
+    text = read_user_text(path, MAX_MB)
+    try:
+        delimiter, header, body = _layout(text, path)
+    except csv.Error as error:
+        raise UsageError(f"{path} is not a CSV table: {error}.") from error
+    texts = [[row[at] if at < len(row) else "" for _, row in body] for at in range(len(header))]
+    parsed = [[cells.split(text) for text in column] for column in texts]
+    numeric = [at for at, name in enumerate(header) if _is_metric(name, texts[at], parsed[at])]
+    marks = cells.proven_marks([cell for at in numeric for cell in parsed[at]])
+    usual = (
+        next(iter(marks)) if len(marks) == 1 else "." if delimiter == "," and not marks else None
+    )
+    columns = {}
+    for at in numeric:
+        name = header[at]
+        if name in columns:
+            raise UsageError(f"{path}: two columns are named '{name}'. Rename one.")
+        try:
+            for row, (text, cell) in enumerate(zip(texts[at], parsed[at], strict=True)):
+                if cell is None and not cells.is_missing(text):
+                    raise cells.CellError(
+                        row, f"'{text}' is not a number. Mend it, or empty the cell"
+                    )
+            values, unit = cells.numbers(parsed[at], usual, _unit_in(name))
+        except cells.CellError as error:
+            raise UsageError(
+                f"{path}, row {body[error.row][0]}, column '{name}': {error}."
+            ) from error
+        timed = cells.time_unit_in(unit) if unit else _TIME_WORD.search(name)
+        lower = _fits(name, lower_is_better) or (bool(timed) and not _fits(name, higher_is_better))
+        columns[name] = Series(unit, lower, values)
+    if not columns:
+        raise UsageError(
+            f"{path} has no column of numbers, apart from labels such as run and date."
+        )
+    for glob in (*lower_is_better, *higher_is_better):
+        if not any(_fits(name, [glob]) for name in columns):
+            raise UsageError(f"No column of {path} matches '{glob}'. {suggest(glob, columns)}")
+    return Sheet({name: texts[at] for at, name in enumerate(header) if at not in numeric}, columns)
+
+
+def _fits(name: str, globs: Sequence[str]) -> bool:
+    return any(name == glob or fnmatchcase(name.lower(), glob.lower()) for glob in globs)
+
+
+def _unit_in(header: str) -> str:
+    bracketed = re.findall(r"[(\[]([^()\[\]]+)[)\]]", header)
+    rate = re.search(r"[^\s(\[_]+/s\b", header)
+    return rate[0] if rate else cells.time_unit_in(header) or (bracketed[-1] if bracketed else "")
+
+
+def _is_metric(name: str, texts: list[str], parsed: list[cells.Cell | None]) -> bool:
+    numbers = [cell for cell in parsed if cell]
+    if _LABEL.fullmatch(name) or not numbers:
+        return False
+    if name.lower() == "time" and all(
+        re.fullmatch(r"\d{10}(\d{3}|\.\d+)?", cell.digits) for cell in numbers
+    ):
+        return False  # Unix timestamps.
+    return 2 * len(numbers) >= sum(not cells.is_missing(text) for text in texts)
+
+
+def _rows(text: str, delimiter: str) -> list[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    rows = ((reader.line_num, [cells.clean(cell) for cell in row]) for row in reader)
+    return [(line, row) for line, row in rows if any(row)]
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(map(cells.split, row))
+
+
+def _delimiter(text: str) -> str:
+    """The one that cuts the most rows alike. A comma wins last, since numbers hold commas too."""
+
+    def agreement(delimiter: str) -> int:
+        widths = Counter(len(row) for _, row in _rows(text[:50_000], delimiter) if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    best = max("\t;|,", key=agreement)
+    return best if agreement(best) else ","
+
+
+def _layout(text: str, path: Path) -> tuple[str, list[str], list[Row]]:
+    declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
+    text = "\n" + text[declared.end() :] if declared else text
+    delimiter = declared[1] if declared else _delimiter(text)
+    rows = _rows(text, delimiter)
+    filled = [sum(map(bool, row)) for _, row in rows]
+    usual = Counter(n for n, (_, row) in zip(filled, rows, strict=True) if _has_number(row))
+    width = max(usual, key=lambda n: (usual[n], n), default=0)
+    # The header is the last row of words before the numbers; what is above it is a title.
+    first = next(
+        (
+            at
+            for at, (_, row) in enumerate(rows)
+            if filled[at] >= min(width, 2)
+            and _has_number(row)
+            and any(
+                not _has_number(r) and n >= width - 1
+                for (_, r), n in zip(rows[:at], filled, strict=False)
+            )
+        ),
+        None,
+    )
+    if first is None:
+        raise UsageError(f"{path} needs a row of column names, and rows of numbers under it.")
+    above = [at for at in range(first) if not _has_number(rows[at][1])]
+    top = max(above, key=lambda at: (min(filled[at], width), at))
+    header = rows[top][1]
+    body = [
+        (line, row)
+        for line, row in rows[top + 1 :]
+        if row != header
+        and not row[0].startswith("# ")
+        and not _SUMMARY_ROW.fullmatch(next(filter(None, row)))
+        and (len(header) == 1 or any(row[1:]) or cells.split(row[0]))  # Not a footnote.
+    ]
+    for line, row in body:
+        if any(row[len(header) :]):
+            raise UsageError(
+                f"{path}, row {line}: it has {len(row)} cells under {len(header)} column names. Put quotes around cells that hold '{delimiter}'."
+            )
+    return delimiter, header, body

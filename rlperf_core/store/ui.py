@@ -1,0 +1,56 @@
+"""The MLflow UI for a home."""
+
+import os
+import sqlite3
+import subprocess
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from rlperf_core.errors import UsageError
+from rlperf_core.home import Home
+from rlperf_core.privacy import opt_out_of_telemetry
+from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
+from rlperf_core.store.tracking import WORKFLOW, Request, relocate, sync
+
+
+def _runs_table(home: Home, experiment: str) -> str:
+    if not (home.root / "mlflow.db").exists():
+        return f"#/experiments?{WORKFLOW}"
+    relocate(home)
+    with closing(sqlite3.connect(home.root / "mlflow.db", timeout=30)) as db:
+        row = db.execute(
+            "SELECT experiment_id FROM experiments WHERE name = ?", (experiment,)
+        ).fetchone()
+    return f"#/experiments/{row[0]}/runs?{WORKFLOW}" if row else f"#/experiments?{WORKFLOW}"
+
+
+@contextmanager
+def serving(
+    home: Home, port: int, experiment: str
+) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
+    """Yields the address of the runs table. Runs that are not in MLflow yet are published first."""
+    try:
+        port = free_port(port)
+    except OSError as error:
+        raise UsageError(
+            f"Port {port} cannot be used ({error.strerror}). Pick another with --port."
+        ) from error
+    home.prepare()
+    sync(home, Request(experiment=experiment))
+    opt_out_of_telemetry()
+    # The defaults take 2.6 GB, for workers and job runners that a viewer has no use for.
+    command = python_module(
+        "mlflow", "server", "--backend-store-uri", home.tracking_uri, "--workers", 1
+    )
+    command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
+    command += ["--default-artifact-root", home.artifacts.as_uri()]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    log, address = home.logs / "mlflow-ui.log", f"http://127.0.0.1:{port}"
+    with (
+        log.open("w") as output,
+        owned(
+            command, grace=5, env=environment, cwd=home.root, stdout=output, stderr=output
+        ) as server,
+    ):
+        wait_until_serving("MLflow", server, f"{address}/health", log)
+        yield f"{address}/{_runs_table(home, experiment)}", server

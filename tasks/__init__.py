@@ -1,0 +1,1 @@
+"""Prefect tasks: thin wrappers that add retries and artifacts to the pipeline's steps."""

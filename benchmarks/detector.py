@@ -2,8 +2,8 @@
 
     python benchmarks/detector.py [--series FOLDER] [--seed N]
 
-FOLDER holds real histories as `index,value,label` CSV files; label 1 marks a change. They are read as
-rates, and again inverted, which turns their upward spikes into dips.
+FOLDER holds real histories as `index,value,label` CSV files; label 1 marks a change. They are
+read as rates, and again inverted, which turns their upward spikes into dips.
 docs/figures.md has the method and the current results.
 """
 

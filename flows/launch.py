@@ -54,14 +54,14 @@ def _wait_until_recorded(flow_run_id: UUID, seconds: float = 10) -> None:
     """Task runs reach the server as events, in order. Stopping it early would lose the last."""
     from prefect.client.orchestration import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+    from prefect.logging.handlers import APILogHandler
 
+    APILogHandler().flush()
     ours = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
     deadline = time.monotonic() + seconds
     with get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
             tasks = client.read_task_runs(flow_run_filter=ours)
-            if any(
-                task.name == "publish" and task.state and task.state.is_final() for task in tasks
-            ):
+            if any(task.name == "publish" and task.state_name == "Completed" for task in tasks):
                 return
             time.sleep(0.1)

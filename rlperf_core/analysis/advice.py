@@ -41,7 +41,8 @@ ENGINES = {
     "ale_vector": (
         "ale-py vector",
         'import ale_py\n\nenvs = ale_py.AtariVectorEnv(\n    "{rom}", num_envs={envs}, '
-        'batch_size={batch}, num_threads={workers}\n)\nobs, info = envs.reset()  # Each step serves info["env_id"].',
+        "batch_size={batch}, num_threads={workers}\n)\nobs, info = envs.reset()  # Each "
+        'step serves info["env_id"].',
     ),
 }
 
@@ -113,7 +114,8 @@ def _workers(record: Record, total_steps: int, individuals: int) -> Iterator[Adv
         question="How many MuJoCo workers?",
         answer=f"{workers}, for {number(rates[workers])} steps/s at "
         f"{scaling.efficiency(rates, workers):.0%} efficiency. One generation of "
-        f"{count(individuals, 'individual')} × {total_steps // individuals:,} steps takes {listing(times)}.",
+        f"{count(individuals, 'individual')} × {total_steps // individuals:,} steps takes "
+        f"{listing(times)}.",
     )
 
 
@@ -133,7 +135,8 @@ def _engine(record: Record) -> Iterator[Advice]:
         return
     rate, engine, name = ranked[0]
     result, figure = record.result_of(name), record.measurement(name)
-    assert result and figure
+    if not result or not figure:
+        return
     answer = f"{ENGINES[engine][0]}, at {number(rate)} frames/s."
     if len(ranked) > 1:
         second, other, other_name = ranked[1]

@@ -50,9 +50,15 @@ def overall(metrics: Mapping[str, Metric]) -> Iterator[str]:
     if transfer & troubled and compute and not compute_failed and moved >= 2 * slowed:
         fell = f"fell by {moved:.0%}" if moved > 0 else "is low"
         held = f"lost at most {slowed:.0%}" if slowed > 0 else "shows no loss"
-        yield f"This is a transfer problem, not a compute problem: bandwidth {fell}, while compute {held}."
+        yield (
+            f"This is a transfer problem, not a compute problem: bandwidth {fell}, while "
+            f"compute {held}."
+        )
     elif transfer & troubled and compute & troubled:
-        yield "Both transfer and compute are down, which points at the card or its load, not the link."
+        yield (
+            "Both transfer and compute are down, which points at the card or its load, not "
+            "the link."
+        )
     elif compute & troubled and transfer:
         yield "This is a compute problem, not a transfer problem: bandwidth shows no loss."
 
@@ -69,6 +75,9 @@ def overall(metrics: Mapping[str, Metric]) -> Iterator[str]:
         yield f"RL throughput fell with it: {listing(fell_too, 3)}."
     elif changes := [-losses[name] for name in rl if name in losses]:
         span = listing(list(dict.fromkeys(f"{pick(changes):+.0%}" for pick in (min, max))))
-        yield f"RL throughput did not move with it beyond its noise ({span.replace(' and ', ' to ')})."
+        yield (
+            "RL throughput did not move with it beyond its noise "
+            f"({span.replace(' and ', ' to ')})."
+        )
     else:
         yield "RL throughput has no baseline yet, so whether it moved is unknown."

@@ -106,7 +106,8 @@ def apply_assessments(
             message = (
                 f"{name} lost {found.loss:.0%} of its rate{_HOW[found.rule or 'step']}: "
                 f"{quantity(metric.value, metric.unit)} against "
-                f"{quantity(found.baseline or 0, metric.unit)} over {count(found.runs, 'run')}{where}."
+                f"{quantity(found.baseline or 0, metric.unit)} over "
+                f"{count(found.runs, 'run')}{where}."
             )
             findings.append(
                 Finding(kind="regression", severity=found.verdict, message=message, metrics=[name])

@@ -97,7 +97,10 @@ def limit(record: Record, benchmark: str) -> tuple[str, str]:
     )
     if compute is None or memory is None:
         return "unknown", "The controls (mujoco.control) did not run, so the limit is unknown."
-    seen = f"at {n} processes it keeps {own:.0%}, pure arithmetic {compute:.0%} and memory copies {memory:.0%}"
+    seen = (
+        f"at {n} processes it keeps {own:.0%}, pure arithmetic {compute:.0%} and memory copies "
+        f"{memory:.0%}"
+    )
     one, many = (record.measurement(f"{benchmark}.p{k}") for k in (1, n))
     overlap = one and many and one.low and many.high and many.high >= n * one.low
     if overlap or max(compute, memory) > 1.15:

@@ -39,7 +39,8 @@ def _history(home: Home, config: Path | None, machine: str | None) -> "tuple[str
         [name] = machines
     if name not in machines and (machines or settings.machine):
         raise UsageError(
-            f"{home.root} has no finished run of '{name}'; pick a --machine. {suggest(name, machines)}"
+            f"{home.root} has no finished run of '{name}'; pick a --machine. "
+            f"{suggest(name, machines)}"
         )
     return name, History(runs, name)
 
@@ -88,7 +89,8 @@ def history(
     blocks: list[Block] = [
         Table(("Run", "Started (UTC)", latest.unit or "Value", "Verdict", ""), rows, "llr"),
         Paragraph(
-            f"{trend}  {number(low)} to {number(high)} {latest.unit} over {count(len(runs), 'run')}",
+            f"{trend}  {number(low)} to {number(high)} {latest.unit} over "
+            f"{count(len(runs), 'run')}",
             "Trend:",
         ),
     ]
@@ -106,7 +108,8 @@ def history(
         )
         blocks.append(
             Paragraph(
-                f"{number(point.before)} → {number(point.after)} ({point.change:+.1%}) at run {after.id}, {after.started:%Y-%m-%d}. {why}",
+                f"{number(point.before)} → {number(point.after)} ({point.change:+.1%}) at "
+                f"run {after.id}, {after.started:%Y-%m-%d}. {why}",
                 "Change point:",
             )
         )

@@ -33,7 +33,10 @@ def cpu_quota(system: Sysroot) -> float | None:
     """The tightest quota, in CPUs."""
     quotas = []
     for folder in folders(system, "cpu"):
-        v1 = f"{system.text(folder / 'cpu.cfs_quota_us')} {system.text(folder / 'cpu.cfs_period_us')}"
+        v1 = (
+            f"{system.text(folder / 'cpu.cfs_quota_us')} "
+            f"{system.text(folder / 'cpu.cfs_period_us')}"
+        )
         quota, _, period = (system.text(folder / "cpu.max") or v1).partition(" ")
         if quota.isdecimal() and period.isdecimal() and int(period):
             quotas.append(int(quota) / int(period))

@@ -49,13 +49,15 @@ def open_run(
             record = records.load(unfinished.id)
             if changes := differences(facts_of(record), facts(hardware, software())):
                 raise UsageError(
-                    f"The machine changed since run {record.id} began ({listing(list(map(str, changes)))}). Start a new run."
+                    f"The machine changed since run {record.id} began "
+                    f"({listing(list(map(str, changes)))}). Start a new run."
                 )
             settings = _resumed(record.settings, settings)
         else:
             if unfinished:
                 progress.note(
-                    f"Run {unfinished.id} did not finish. `rlperf show {unfinished.id}` has what it measured."
+                    f"Run {unfinished.id} did not finish. `rlperf show {unfinished.id}` has "
+                    "what it measured."
                 )
             record = Record(
                 machine=machine,

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 _HAND_REPORT = (
     "a user's report: time per 8192² product; its bandwidth appears to be one cold pageable copy"
 )
-_ENVPOOL = "EnvPool's benchmark page (envpool 0.4.0): the highest Pong frames/s of a sweep, with linear resizing"
+_ENVPOOL = (
+    "EnvPool's benchmark page (envpool 0.4.0): the highest Pong frames/s of a sweep, with "
+    "linear resizing"
+)
 _ENGINES = (
     "forloop",
     "subprocess",

@@ -27,7 +27,10 @@ def title_blocks(record: Record) -> list[Block]:
         if record.finished
         else ""
     )
-    about = f"Run {record.id}, {record.profile}, {record.started:%Y-%m-%d %H:%M} UTC{took}. Reason: {record.reason}"
+    about = (
+        f"Run {record.id}, {record.profile}, {record.started:%Y-%m-%d %H:%M} UTC{took}. Reason: "
+        f"{record.reason}"
+    )
     return [Heading(f"rlperf: {record.machine}", 1), Paragraph(about)]
 
 

@@ -14,7 +14,10 @@ def headline(record: Record) -> str:
     judged = [metric for metric in record.metrics.values() if metric.verdict]
     failed = [result.name for result in record.benchmarks if result.status == "failed"]
     if record.verdict is None:
-        return f"This run did not finish. It has {count(len(judged), 'metric')}, not yet judged; `rlperf run --resume` completes it."
+        return (
+            f"This run did not finish. It has {count(len(judged), 'metric')}, not yet judged; "
+            "`rlperf run --resume` completes it."
+        )
     if record.verdict == "error":
         return f"{listing(failed) or 'A second measurement'} could not run."
     if record.findings:
@@ -37,8 +40,14 @@ def headline(record: Record) -> str:
         return "Nothing was measured."
     compared = sum(metric.baseline is not None for metric in judged)
     if not compared:
-        return f"No fault found in {count(len(judged), 'metric')}. With no earlier run, they start the baseline."
-    return f"No fault found in {count(len(judged), 'metric')}; {compared} were compared with their baselines."
+        return (
+            f"No fault found in {count(len(judged), 'metric')}. With no earlier run, they start "
+            "the baseline."
+        )
+    return (
+        f"No fault found in {count(len(judged), 'metric')}; {compared} were compared with their "
+        "baselines."
+    )
 
 
 def _findings(findings: Sequence[Finding]) -> Iterator[Block]:
@@ -63,7 +72,8 @@ def _findings(findings: Sequence[Finding]) -> Iterator[Block]:
         if not group[0].causes and any(finding.metrics for finding in group):
             yield Paragraph("the evidence shows none.", "Cause:")
             yield Paragraph(
-                "Run again later. If this level is the new normal, `rlperf baseline accept` takes it.",
+                "Run again later. If this level is the new normal, `rlperf baseline "
+                "accept` takes it.",
                 "What to do:",
             )
         elif not group[0].causes and group[0].kind == "claim":
@@ -95,7 +105,8 @@ def verdict_blocks(record: Record) -> list[Block]:
     if any(metric.borrowed for metric in record.metrics.values()):
         blocks.append(
             Paragraph(
-                "This machine has no history yet, so its GPU is compared with the same model in other machines."
+                "This machine has no history yet, so its GPU is compared with the same "
+                "model in other machines."
             )
         )
     if cuts := record.settings.get("budget_cuts"):

@@ -62,9 +62,15 @@ def _learning_details(record: Record, name: str) -> str:
         frames = (record.benchmark(name) or BenchmarkResult(name=name, status="ok")).parameters.get(
             "frames", 0
         )
-        return f"{get('iteration_seconds')} s for {frames:,} frames: {get('collection_seconds')} collecting, {get('training_seconds')} training"
+        return (
+            f"{get('iteration_seconds')} s for {frames:,} frames: {get('collection_seconds')} "
+            f"collecting, {get('training_seconds')} training"
+        )
     if f"{name}.solve_seconds" in record.metrics:
-        return f"solves in {get('solve_seconds')} s; all {get('solved_seeds')} seeds reach a return of {get('eval_return')} or more"
+        return (
+            f"solves in {get('solve_seconds')} s; all {get('solved_seeds')} seeds reach a "
+            f"return of {get('eval_return')} or more"
+        )
     if f"{name}.eval_return" in record.metrics:
         return f"evaluation return {get('eval_return')} after {get('trained_steps')} steps"
     return ""
@@ -132,7 +138,8 @@ def mujoco(record: Record) -> Iterator[Block]:
     if len(curves) == len(_CURVES):
         plain, physics, batched = (rates[1] for rates in curves.values())
         yield Paragraph(
-            f"In one process, the batched population is {batched / plain:.1f}× the reference loop, and {batched / physics:.0%} of physics alone."
+            f"In one process, the batched population is {batched / plain:.1f}× the "
+            f"reference loop, and {batched / physics:.0%} of physics alone."
         )
     if speedups and len(counts := speedups[0].x) > 1:
         guides = [Line("ideal", counts, counts, is_guide=True)]
@@ -199,7 +206,8 @@ def atari(record: Record) -> Iterator[Block]:
         )
     if "atari.sample_factory" in record.metrics:
         yield Paragraph(
-            "Sample Factory's rate includes a minimal policy and its trajectory buffers; the other rows take random actions."
+            "Sample Factory's rate includes a minimal policy and its trajectory buffers; "
+            "the other rows take random actions."
         )
 
 

@@ -102,7 +102,8 @@ def numbers(
         if own is None and not cell.digits.isdecimal():
             raise CellError(
                 row,
-                f"'{cell.digits}' could have a decimal mark or a thousands separator. Write it without separators, or with another number of decimals",
+                f"'{cell.digits}' could have a decimal mark or a thousands separator. Write "
+                "it without separators, or with another number of decimals",
             )
         plain = cell.digits.replace("." if own == "," else ",", "").replace(",", ".")
         try:

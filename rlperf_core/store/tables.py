@@ -16,9 +16,12 @@ from rlperf_core.store import cells
 
 MAX_MB = 20
 _LABEL = re.compile(
-    r"|#|n[or]\.?|unnamed.*|(run|build|job|row|commit|test)([ _-]?(id|n[or]\.?|number|name|#|index|date))?"
-    r"|id|idx|index|label|(start[ _]?|end[ _]?)?(date|datetime|timestamp)|date[ /_]time|started|day|week"
-    r"|seed|sha|machine|host|profile|reason|verdict|notes?|comments?|driver|cuda|kernel|(.*[ _])?version",
+    r"|#|n[or]\.?|unnamed.*|(run|build|job|row|commit|test)([ _-]?(id|n[or]\.?|number|name"
+    r"|#|index|date))?"
+    r"|id|idx|index|label|(start[ _]?|end[ _]?)?(date|datetime|timestamp)|date[ /_]time"
+    r"|started|day|week"
+    r"|seed|sha|machine|host|profile|reason|verdict|notes?|comments?|driver|cuda|kernel"
+    r"|(.*[ _])?version",
     re.IGNORECASE,
 )
 _TIME_WORD = re.compile(
@@ -159,6 +162,7 @@ def _layout(text: str, path: Path) -> tuple[str, list[str], list[Row]]:
     for line, row in body:
         if any(row[len(header) :]):
             raise UsageError(
-                f"{path}, row {line}: it has {len(row)} cells under {len(header)} column names. Put quotes around cells that hold '{delimiter}'."
+                f"{path}, row {line}: it has {len(row)} cells under {len(header)} column "
+                f"names. Put quotes around cells that hold '{delimiter}'."
             )
     return delimiter, header, body

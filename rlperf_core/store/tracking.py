@@ -108,7 +108,8 @@ def relocate(home: Home) -> None:
                 (here, experiment),
             )
             db.execute(
-                "UPDATE runs SET artifact_uri = ? || substr(artifact_uri, ?) WHERE experiment_id = ?",
+                "UPDATE runs SET artifact_uri = ? || substr(artifact_uri, ?) WHERE "
+                "experiment_id = ?",
                 (here, len(old) + 1, experiment),
             )
 

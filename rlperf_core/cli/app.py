@@ -3,6 +3,7 @@
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "measure": running.measure,
     "hardware": machine.hardware,
@@ -34,7 +35,8 @@ for name, command in {
     "history": judging.history,
     "check": judging.check,
     "ui": inspecting.ui,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(command)
 app.add_typer(judging.baseline, name="baseline")
 

@@ -16,6 +16,7 @@ from rlperf_core.records.results import Conditions
 
 _SYSTEM = Sysroot()
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
+_SHORTEST_WATCH = 0.3  # CPU time is counted in ticks of 10 ms, too coarse for anything shorter.
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class LoadWatch:
     def finish(self) -> Conditions:
         counters, own = Counters.read(self._cpus, self._cpu_stat), _own_use()
         seconds = counters.at - self._counters.at
+        if seconds < _SHORTEST_WATCH:
+            return Conditions()
         rates = counters.since(self._counters)
         own_cpus = max(0.0, own.cpu - self._own.cpu) / seconds
         waited = max(0.0, own.waiting - self._own.waiting)

@@ -86,6 +86,11 @@ class Meter:
             return None
         links: list[Link | None] = []
         with nvml_handle(self._benchmark.gpu) as handle:
+
+            def copy_and_look() -> None:
+                workload.step()
+                links.append(read_link(handle))
+
             if handle is not None:
-                workload.timer(lambda: (workload.step(), links.append(read_link(handle))), 3)
+                workload.timer(copy_and_look, 3)
         return max(filter(None, links), key=lambda link: link.limit, default=None)

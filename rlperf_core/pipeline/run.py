@@ -75,7 +75,7 @@ class Run:
         return list(dict.fromkeys(benchmark.stage for benchmark in self.benchmarks))
 
     def runnable(self, stage: Stage) -> Iterator[Benchmark]:
-        """The stage's benchmarks that are still to run. Those that cannot are recorded, with why."""
+        """The stage's benchmarks that are still to run. Those that cannot are recorded."""
         for benchmark in self.benchmarks:
             if benchmark.stage != stage or self._is_settled(benchmark):
                 continue

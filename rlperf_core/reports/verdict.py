@@ -45,8 +45,8 @@ def headline(record: Record) -> str:
             "the baseline."
         )
     return (
-        f"No fault found in {count(len(judged), 'metric')}; {compared} were compared with their "
-        "baselines."
+        f"No fault found in {count(len(judged), 'metric')}; {compared} had a baseline to "
+        "compare with."
     )
 
 

@@ -62,7 +62,7 @@ def split(text: str) -> Cell | None:
 
 def time_unit_in(text: str) -> str | None:
     """The time unit that a header or a unit names, unless it is something per time."""
-    words = re.findall(r"/|[^\W\d_]+", clean(text).lower())
+    words: list[str] = re.findall(r"/|[^\W\d_]+", clean(text).lower())
     for before, word in zip(["", *words], words, strict=False):
         is_rate = before in ("/", "per", "gb", "mb", "steps", "frames", "samples", "ops", "it")
         if word in _TIME and not is_rate:

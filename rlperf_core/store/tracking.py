@@ -127,7 +127,8 @@ WORKFLOW = "workflowType=machine_learning"
 
 
 def run_link(tracking: Tracking) -> str:
-    return f"{_ui_base(tracking)}/#/experiments/{tracking.experiment_id}/runs/{tracking.run_id}?{WORKFLOW}"
+    page = f"experiments/{tracking.experiment_id}/runs/{tracking.run_id}"
+    return f"{_ui_base(tracking)}/#/{page}?{WORKFLOW}"
 
 
 def compare_link(runs: Sequence[Tracking]) -> str:

@@ -88,11 +88,11 @@ class AleVector(Engine):
 
     @contextmanager
     def open(self, setting: Setting, context: Context) -> Iterator[Workload]:
-        import ale_py
+        from ale_py import AtariVectorEnv, roms
 
-        if rom_name(self.env) not in ale_py.roms.get_all_rom_ids():
+        if rom_name(self.env) not in roms.get_all_rom_ids():
             raise BadParameter(f"ale-py has no game '{self.env}'")
-        envs = ale_py.AtariVectorEnv(
+        envs = AtariVectorEnv(
             rom_name(self.env),
             num_envs=setting.envs,
             batch_size=setting.batch,

@@ -15,6 +15,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 import torch
+from ale_py import roms
 from sample_factory.algo.sampling.simplified_sampling_api import SyncSamplingAPI
 from sample_factory.algo.utils.context import global_model_factory
 from sample_factory.algo.utils.env_info import extract_env_info
@@ -28,14 +29,14 @@ FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
 ROLLOUT, WINDOW_SECONDS = 16, 0.4
 
 
-class Game(gym.Env):  # type: ignore[type-arg]
+class Game(gym.Env):
     """The standard Atari preprocessing over the emulator: ale-py's own Env needs gymnasium 1."""
 
     def __init__(self, rom: str, *_: object) -> None:
         cv2.setNumThreads(1)
         self._ale = ale_py.ALEInterface()
         self._ale.setFloat("repeat_action_probability", 0.0)
-        self._ale.loadROM(str(ale_py.roms.get_rom_path(rom)))
+        self._ale.loadROM(str(roms.get_rom_path(rom)))
         self._actions = self._ale.getMinimalActionSet()
         self._screens = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
         self._frames = np.zeros((STACK, SIDE, SIDE), np.uint8)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -18,7 +18,7 @@ _COPIES_PER_SAMPLE = 16
 class Transfer(Benchmark):
     """Copies between host and GPU memory, from pinned and from pageable buffers."""
 
-    requires = ("torch",)
+    requires: ClassVar[tuple[str, ...]] = ("torch",)
     stage: Stage = "lowlevel"
     unit: str = "GB/s"
     direction: Literal["h2d", "d2h"] = "h2d"

@@ -10,6 +10,8 @@ ROBOTS, FOODS = 5, 3
 INPUTS, HIDDEN, OUTPUTS = 5, 3, 2
 EPISODE_STEPS = 1000
 _HALF_WORLD = 5.0
+# Where in qpos the x, and the y, of each robot and then each piece of food are.
+_PLACES = np.r_[0 : 3 * ROBOTS : 3, 3 * ROBOTS : 3 * ROBOTS + 2 * FOODS : 2] + np.array([[0], [1]])
 
 # Bodies slide and turn in the plane. A wheel is a force at the robot's side, and the joints'
 # damping stands for the ground's drag.
@@ -55,21 +57,22 @@ def starting_positions(rng: np.random.Generator) -> Array:
 
 
 def sense(qpos: Array) -> Array:
-    """Each robot's five inputs, from joint positions of shape (..., nq).
+    """Each robot's five inputs, from joint positions of shape (nq,) or (individuals, nq).
 
     They are the pull of the food and of the other robots, ahead and to the left, and how far
-    outward the robot is heading. Positions are complex numbers, so a product turns them.
+    outward the robot is heading.
     """
-    robots, foods = qpos[..., : 3 * ROBOTS], qpos[..., 3 * ROBOTS :]
-    at = robots[..., 0::3] + 1j * robots[..., 1::3]
-    into_own_frame = np.exp(-1j * robots[..., 2::3])
-    inputs = np.empty((*at.shape, INPUTS))
-    for column, things in ((0, foods[..., 0::2] + 1j * foods[..., 1::2]), (2, at)):
-        offset = things[..., None, :] - at[..., None]
-        pull = (offset * (1 / (offset.real**2 + offset.imag**2 + 0.25))).sum(-1) * into_own_frame
-        inputs[..., column], inputs[..., column + 1] = pull.real, pull.imag
-    inputs[..., 4] = (at * into_own_frame).real / _HALF_WORLD
-    return inputs
+    # Individuals go last, so that NumPy's inner loops are long.
+    joints = qpos.T
+    places = joints[_PLACES]
+    heading = joints[2 : 3 * ROBOTS : 3]
+    offsets = places[:, :, None] - places[:, None, :ROBOTS]
+    offsets *= 1 / (offsets[0] ** 2 + offsets[1] ** 2 + 0.25)
+    food, robots = offsets[:, ROBOTS:].sum(axis=1), offsets[:, :ROBOTS].sum(axis=1)
+    x, y = np.stack((food, robots, places[:, :ROBOTS] / _HALF_WORLD), axis=1)
+    cos, sin = np.cos(heading), np.sin(heading)
+    ahead, left = x * cos + y * sin, y * cos - x * sin
+    return np.stack((ahead[0], left[0], ahead[1], left[1], ahead[2])).T
 
 
 class Population:
@@ -83,7 +86,7 @@ class Population:
 
     def act(self, inputs: Array) -> Array:
         """Wheel commands of shape (individuals, robots × 2)."""
-        hidden = inputs @ self.first + self.first_bias
+        hidden = np.ascontiguousarray(inputs) @ self.first + self.first_bias
         hidden -= np.tanh(hidden)  # Tanhshrink
         wheels: Array = np.tanh(hidden @ self.second + self.second_bias)
         return wheels.reshape(len(inputs), -1)

@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, FilePath
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Simulation(Scaling):
-    requires = ("mujoco",)
+    requires: ClassVar[tuple[str, ...]] = ("mujoco",)
 
     @abstractmethod
     def loop(self, seed: int) -> "Loop": ...

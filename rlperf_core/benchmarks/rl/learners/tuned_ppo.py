@@ -73,7 +73,8 @@ class TunedPpo:
 
     def act(self, seen: Tensor) -> Tensor:
         """The most likely action."""
-        return (self.actor(seen)[:, 0] > 0).long()
+        logits: Tensor = self.actor(seen)
+        return (logits[:, 0] > 0).long()
 
     @torch.no_grad()
     def rehearse(self, episodes: int) -> float:

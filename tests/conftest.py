@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from driving import Machine
+from rlperf_core.hardware.discovery import discover
+from rlperf_core.harness.benchmark import Context
+from rlperf_core.harness.sampling import Sampling
+from rlperf_core.home import Home
+from rlperf_core.privacy import opt_out_of_telemetry
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# A developer's own servers and home must never see test runs.
+for name in list(os.environ):
+    if name.startswith(("PREFECT_", "MLFLOW_")) or name in (
+        "RLPERF_HOME",
+        "RLPERF_CONFIG",
+        "DISPLAY",
+        "WAYLAND_DISPLAY",
+    ):
+        del os.environ[name]
+opt_out_of_telemetry()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+@pytest.fixture
+def context(tmp_path):
+    return Context(
+        hardware=discover(tmp_path),
+        scratch=tmp_path,
+        environments=Home(tmp_path).environments,
+        sampling=Sampling(
+            warmup_seconds=0, block_seconds=0.02, min_samples=2, min_seconds=0, max_seconds=0.05
+        ),
+    )
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not (folder := os.environ.get("RLPERF_TEST_DATA")):
+        pytest.skip("RLPERF_TEST_DATA names no folder of captured files")
+    return Path(folder)

@@ -1,0 +1,78 @@
+"""Records and histories made from plain numbers."""
+
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+from rlperf_core.analysis.baseline import History
+from rlperf_core.analysis.diagnose import diagnose
+from rlperf_core.analysis.expectations import Expect
+from rlperf_core.analysis.judge import judge, verdict_of
+from rlperf_core.records.hardware import Cpu, Gpu, Hardware, Link, Pcie
+from rlperf_core.records.results import BenchmarkResult, Conditions, Measurement, Sample
+from rlperf_core.records.run import Record
+from rlperf_core.records.summary import Summary
+
+_hours = count()
+H100 = {
+    "gpu0.matmul.fp32": 51.5,
+    "gpu0.matmul.bf16": 670,
+    "gpu0.h2d.pinned": 43.6,
+    "gpu0.h2d.pageable": 5.4,
+    "rl.ppo.reference.cuda": 1447,
+}
+
+
+def link(gen, width):
+    return Link(gen=gen, width=width)
+
+
+def gpu(index=0, name="NVIDIA H100 80GB HBM3", load=(5, 16), best=(5, 16), bridge=None, **more):
+    pcie = Pcie(current=link(1, 16), under_load=link(*load), max=link(*best), bridge=bridge)
+    usual = {"driver": "580.1", "power_limit_w": 700, "default_power_limit_w": 700, "vram_gb": 85.5}
+    return Gpu(index=index, name=name, uuid=f"GPU-{index}", pcie=pcie, **{**usual, **more})
+
+
+def results(values, **conditions):
+    grouped = {}
+    for metric, value in values.items():
+        parts = metric.split(".")
+        name = metric.rpartition(".")[0] if parts[-2] in ("h2d", "d2h", "matmul") else metric
+        on_gpu = int(parts[0][3:]) if metric.startswith("gpu") else 0 if "cuda" in parts else None
+        stage = parts[0] if parts[0] in ("rl", "mujoco", "atari") else "lowlevel"
+        blank = BenchmarkResult(name=name, status="ok", stage=stage, gpu=on_gpu, key="k")
+        unit = "TFLOP/s" if "matmul" in parts else "GB/s" if stage == "lowlevel" else "steps/s"
+        grouped.setdefault(name, blank).measurements[metric] = Measurement(
+            value=value,
+            unit=unit,
+            judged=True,
+            stopped="stable",
+            samples=[Sample(work=value, seconds=1)],
+            conditions=Conditions(**conditions),
+        )
+    return list(grouped.values())
+
+
+def run(values, earlier=(), gpus=None, again=None, machine="m", expect=None, cpu=None, **state):
+    """A finished run, judged against `earlier`. `again` is what a second measurement reads."""
+    started = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=next(_hours))
+    cpu = cpu or Cpu(model="CPU", usable=16, allowed=list(range(16)))
+    hardware = Hardware(cpu=cpu, gpus=[gpu()] if gpus is None else gpus)
+    record = Record(machine=machine, started=started, hardware=hardware, software={"torch": "2"})
+    record.settings["expect"] = expect or {}
+    for result in results(values, **state):
+        record.add(result)
+    record.rechecks = results(again or {}, **state)
+    history = History([Summary.of(each) for each in earlier], machine)
+    judge(record, history, {}, Expect(**expect or {}))
+    good = history.last_good([name for f in record.findings for name in f.metrics])
+    diagnose(record, next((each for each in earlier if good and each.id == good.id), None))
+    record.verdict, record.finished = verdict_of(record), started + timedelta(minutes=1)
+    return record
+
+
+def steady(values, runs=6, **options):
+    history = []
+    for n in range(runs):
+        wobble = 1 + 0.004 * (-1) ** n
+        history.append(run({k: v * wobble for k, v in values.items()}, history, **options))
+    return history

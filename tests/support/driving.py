@@ -1,0 +1,92 @@
+"""Using rlperf as a user does: the real command, in a folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from rlperf_core.home import Home
+from rlperf_core.processes import owned
+from rlperf_core.store.local import Records
+
+COMMAND = [sys.executable, "-P", "-m", "rlperf_core"]
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return outcome
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Machine:
+    """A working folder with a home, in which the probes are installed as a plug-in."""
+
+    def __init__(self, folder, **environment):
+        self.folder = folder
+        self.home = Home(folder / "mlruns")
+        self.records = Records(self.home)
+        info = folder / "site/probes-1.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: probes\nVersion: 1\n")
+        (info / "entry_points.txt").write_text("[rlperf.benchmarks]\nprobes = probes:benchmarks\n")
+        (folder / "rlperf.toml").write_text('only = ["probe"]\nretry_delay = 0.1\n')
+        self.env = {
+            **os.environ,
+            "PYTHONPATH": f"{folder / 'site'}:{Path(__file__).parent}",
+            "PROBE_SCRIPTS": str(folder),
+            "RLPERF_LOCK": str(folder / "lock"),
+            **environment,
+        }
+
+    def script(self, name, words):
+        (self.folder / f"probe.{name}").write_text(words)
+
+    def configure(self, text):
+        with (self.folder / "rlperf.toml").open("a") as file:
+            file.write(text + "\n")
+
+    def __call__(self, *arguments, code=0):
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def json(self, *arguments, code=0):
+        return json.loads(self(*arguments, "--json", "-", code=code).stdout)
+
+    @contextmanager
+    def background(self, *arguments, command=COMMAND, name="background"):
+        """Yields the process, and a call that gives its output so far."""
+        log = self.folder / f"{name}.log"
+        with (
+            log.open("w") as output,
+            owned(
+                [*command, *map(str, arguments)],
+                grace=10,
+                cwd=self.folder,
+                env=self.env,
+                stdout=output,
+                stderr=output,
+            ) as process,
+        ):
+            yield process, log.read_text

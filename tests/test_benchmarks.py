@@ -1,0 +1,192 @@
+"""One contract for the whole catalogue, on the real libraries at small sizes."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import builders
+import fake_nvml
+from rlperf_core.benchmarks import devices
+from rlperf_core.benchmarks.catalogue import catalogue
+from rlperf_core.benchmarks.lowlevel.matmul import relative_error
+from rlperf_core.benchmarks.rl import ppo
+from rlperf_core.benchmarks.selection import select
+from rlperf_core.config.loading import load_settings
+from rlperf_core.hardware.discovery import discover
+from rlperf_core.harness.benchmark import Incorrect, UnusableDevice
+from rlperf_core.harness.meter import Meter
+from rlperf_core.harness.supervisor import attempt
+from rlperf_core.records.hardware import Hardware
+
+HERE = discover(Path())
+FIRST_CPU, LAST_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+SMALL = {
+    "size": 256,
+    "mebibytes": 16,
+    "seeds": 1,
+    "frames": 200,
+    "minibatch": 100,
+    "passes": 1,
+    "iterations": 2,
+    "must_improve": False,
+    "max_processes": 2,
+    "search_seconds": 0.01,
+    "sweep": False,
+    "groups": (str(FIRST_CPU), str(LAST_CPU)),
+}
+
+
+def small(benchmark):
+    changes = {key: value for key, value in SMALL.items() if key in benchmark.parameters()}
+    if "mappo" in benchmark.name:
+        changes["envs"] = 2
+    if benchmark.name in ("atari.envpool_async", "atari.subprocess"):
+        changes["sweep"] = True
+    return benchmark.model_copy(update=changes)
+
+
+def cases(on_gpu):
+    chosen = (b for b in catalogue(HERE, "full") if (b.gpu is not None) == on_gpu)
+    return [pytest.param(small(b), id=b.name) for b in chosen]
+
+
+def assert_contract(benchmark, result):
+    sampled = [figure for figure in result.measurements.values() if figure.samples]
+    assert sampled
+    assert all(name.startswith(benchmark.name) for name in [*result.measurements, *result.curves])
+    for figure in sampled:
+        assert 0 < figure.low <= figure.value <= figure.high
+        assert figure.unit == benchmark.unit
+        assert figure.stopped in ("stable", "time")
+    assert benchmark.summary()
+
+
+@pytest.mark.parametrize("benchmark", cases(on_gpu=False))
+def test_every_cpu_benchmark_keeps_the_contract(benchmark, context):
+    if reason := benchmark.skip_reason(context):
+        pytest.skip(reason)
+    result, log = attempt(benchmark, context, 240)
+    assert result.status == "ok", f"{result.reason}\n{log}"
+    assert_contract(benchmark, result)
+    figures = result.measurements
+    if f"{benchmark.name}.best" in figures:
+        assert figures[f"{benchmark.name}.best"].value >= figures[benchmark.name].value
+        assert not figures[f"{benchmark.name}.best"].judged
+    if benchmark.name == "atari.envpool_numa":
+        assert figures[benchmark.name].settings["processes"] == 2
+    if benchmark.name == "rl.ppo.tuned.cpu":
+        assert figures["rl.ppo.tuned.cpu.eval_return"].value >= 475
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HERE.visible_gpus, reason="no NVIDIA GPU")
+@pytest.mark.parametrize("benchmark", cases(on_gpu=True))
+def test_every_gpu_benchmark_keeps_the_contract(benchmark, context):
+    result, log = attempt(benchmark, context, 240)
+    assert result.status == "ok", f"{result.reason}\n{log}"
+    assert_contract(benchmark, result)
+
+
+@pytest.mark.parametrize(
+    "benchmark", [c for c in cases(on_gpu=True) if c.id.startswith("gpu") and "during" not in c.id]
+)
+def test_low_level_gpu_code_runs_with_the_cpu_standing_in(benchmark, context, monkeypatch):
+    fake_nvml.install(monkeypatch, [fake_nvml.card(CurrPcieLinkGeneration=4)] * 16)
+    monkeypatch.setattr(devices, "open_device", lambda *_: torch.device("cpu"))
+    monkeypatch.setattr(type(benchmark), "sampling", lambda _, default: default)
+    meter = Meter(benchmark, context)
+    benchmark.measure(meter)
+    assert_contract(benchmark, meter.result)
+    if pinned := meter.result.measurements.get(f"{benchmark.name}.pinned"):
+        assert pinned.conditions.link == builders.link(4, 16)
+        assert pinned.samples[0].work == pytest.approx(16 * 16 * 2**20 / 1e9)
+
+
+def test_one_wrong_element_fails_the_product_check():
+    left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    product = left @ right
+    assert relative_error(left, right, product) < 5e-6
+    product[200, 17] += 5
+    assert relative_error(left, right, product) > 5e-5
+
+
+def test_speed_without_learning_does_not_count(context):
+    hopeless = ppo.Tuned(name="x", envs=16, learning_rate=1e-9, max_iterations=2)
+    with pytest.raises(Incorrect, match="did not reach a return of 475"):
+        hopeless.measure(Meter(hopeless, context))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this torch can use a GPU")
+def test_a_gpu_that_torch_cannot_use_is_an_error_not_a_cpu_run(context):
+    with_gpu = context.model_copy(update={"hardware": Hardware(gpus=[builders.gpu()])})
+    with pytest.raises(UnusableDevice, match="H100"):
+        devices.open_device(ppo.Reference(name="x", gpu=0), with_gpu)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "error", "said"),
+    [
+        (None, "", "CPU-only build"),
+        (
+            "13.0",
+            "driver too old",
+            "built for CUDA 13.0, but driver 580.1 supports only up to CUDA 12.8",
+        ),
+        ("12.4", "no kernel image is available", "compute capability 12.0"),
+    ],
+)
+def test_the_mismatch_is_named(built_for, error, said):
+    card = builders.gpu(cuda="12.8", capability="12.0")
+    assert said in devices.mismatch(card, "2.13.0", built_for, RuntimeError(error))
+
+
+def test_sizes_fit_a_small_card_and_every_gpu_is_measured(context):
+    hardware = Hardware(gpus=[builders.gpu(0), builders.gpu(1, vram_gb=2.1, capability="6.1")])
+    found = {b.name: b for b in catalogue(hardware, "quick")}
+    assert (found["gpu0.matmul"].size, found["gpu0.h2d"].mebibytes) == (8192, 512)
+    assert (found["gpu1.matmul"].size, found["gpu1.memory"].mebibytes) == (4096, 256)
+    assert found["gpu1.matmul"].cases(context.model_copy(update={"hardware": hardware})) == (
+        "fp32",
+        "fp16",
+    )
+
+
+MODEL = """<mujoco><worldbody><body pos="0 0 1"><joint name="j" axis="0 1 0"/>
+<geom size=".1" pos=".3 0 0"/></body></worldbody><actuator><motor joint="j"/></actuator></mujoco>"""
+PRINTS = f"command = ['{sys.executable}', '-c', 'print(\"SPS: 10\"); print(\"SPS: 1,250.5\")']"
+
+
+@pytest.mark.parametrize(
+    ("table", "outcome"),
+    [
+        ('kind = "gymnasium"\nenv = "Pendulum-v1"\nsweep = false', "ok"),
+        ('kind = "envpool"\nenv = "CartPole-v1"\nsweep = false', "ok"),
+        ('kind = "mjcf"\nfile = "arm.xml"\nmax_processes = 1', "ok"),
+        (
+            'kind = "benchmarl"\nalgorithm = "iddpg"\ntask = "vmas/balance"\nenvs = '
+            "2\nframes = 200\nexperiment.off_policy_n_optimizer_steps = 2",
+            "ok",
+        ),
+        (f"kind = 'command'\n{PRINTS}\npattern = 'SPS: ([\\d,.]+)'", 1250.5),
+        (f"kind = 'command'\n{PRINTS}\npattern = 'FPS: (\\d+)'", "printed nothing that matches"),
+        ('kind = "gymnasium"\nenv = "CartPol-v1"', "CartPole"),
+        ('kind = "envpool"\nenv = "Pnog-v5"', "Did you mean 'Pong-v5'"),
+        ('kind = "mjcf"\nfile = "rlperf.toml"', "MuJoCo cannot load"),
+    ],
+)
+def test_users_own_workloads_need_only_a_table(table, outcome, context, tmp_path):
+    (tmp_path / "arm.xml").write_text(MODEL)
+    (tmp_path / "rlperf.toml").write_text(f"[custom.mine]\n{table}")
+    [benchmark] = select(load_settings(tmp_path / "rlperf.toml", only=["custom"]), context.hardware)
+    result, log = attempt(benchmark, context, 120)
+    if outcome == "ok":
+        assert result.status == "ok", f"{result.reason}\n{log}"
+        assert_contract(benchmark, result)
+    elif isinstance(outcome, float):
+        assert result.measurements["custom.mine"].value == pytest.approx(outcome)
+    else:
+        assert outcome in result.reason
+        assert not result.failures[0].retryable

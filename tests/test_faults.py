@@ -1,0 +1,167 @@
+"""Every fault is real: a child that hangs, dies or floods, and a parent that is killed."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from driving import COMMAND, Machine, eventually, is_gone
+
+
+def by_name(record):
+    return {result["name"]: result for result in record["benchmarks"]}
+
+
+def pids(machine):
+    eventually((machine.folder / "pids").exists)
+    return [int(pid) for pid in (machine.folder / "pids").read_text().split()]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "attempts", "said"),
+    [
+        ("segfault", "crash", 2, "Segmentation fault"),
+        ("raise", "crash", 2, "RuntimeError: boom"),
+        ("quit", "crash", 2, "no result"),
+        ("oom", "memory", 2, "lack of memory"),
+        ("sigbus", "memory", 2, "/dev/shm"),
+        ("parameter", "parameter", 1, "no such size"),
+        ("library", "library", 1, "rlperf doctor"),
+        ("wrong", "incorrect", 1, "the bytes differ"),
+        ("nan", "incorrect", 1, "NaN"),
+    ],
+)
+def test_only_passing_faults_are_retried_and_the_rest_still_runs(
+    fault, kind, attempts, said, machine
+):
+    machine.script("bandwidth", fault)
+    record = machine.json("measure", "--set", "retries=1", code=3)
+    broken = by_name(record)["probe.bandwidth"]
+    assert (record["verdict"], broken["status"], broken["attempts"]) == (
+        "error",
+        "failed",
+        attempts,
+    )
+    assert [failure["kind"] for failure in broken["failures"]] == [kind] * attempts
+    assert said in broken["reason"]
+    assert (machine.records.folder(record["id"]) / broken["log"]).exists()
+    assert list(record["metrics"]) == ["probe.work"]
+
+
+def test_a_hang_is_killed_with_its_children_and_shows_where_it_stood(machine):
+    machine.script("bandwidth", "hang 10")
+    result = by_name(machine.json("measure", "--set", "timeout=3"))["probe.bandwidth"]
+    assert (result["status"], result["failures"][0]["kind"]) == ("ok", "timeout")
+    assert "_misbehave" in result["failures"][0]["traceback"]
+    assert all(map(is_gone, pids(machine)))
+
+
+def test_grandchildren_and_floods_of_output_leave_nothing_behind(machine):
+    machine.script("bandwidth", "litter")
+    machine.script("work", "flood")
+    record = machine.json("measure")
+    log = machine.records.folder(record["id"]) / by_name(record)["probe.work"]["log"]
+    assert log.stat().st_size < 250_000
+    assert all(map(is_gone, pids(machine)))
+
+
+def test_secrets_reach_no_file_and_no_output(machine):
+    machine.env["MY_TOKEN"] = "s3cr3t-value"
+    machine.script("bandwidth", "raise")
+    machine.configure('[notify]\nwebhook = "http://127.0.0.1:9/hook-key"')
+    machine.configure(
+        '[custom.x]\nkind = "command"\ncommand = "echo 5 --api-key k3y"\npattern = "(5)"'
+    )
+    done = machine("measure", "--set", "retries=0", "--only", "probe", "--only", "custom", code=3)
+    files = {f.name: f.read_text() for f in machine.home.root.rglob("*") if f.is_file()}
+    assert "boom" in files["record.json"]
+    for secret in ("s3cr3t-value", "hunter2", "hook-key", "k3y"):
+        assert [
+            name
+            for name, text in {**files, "out": done.stdout + done.stderr}.items()
+            if secret in text
+        ] == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_run_keeps_its_results_and_resumes(number, machine):
+    machine.script("bandwidth", "12 99")
+    machine.script("work", "hang 7")
+    with machine.background("measure") as (process, _):
+        children = pids(machine)
+        process.send_signal(number)
+        assert process.wait(30) != 0
+        eventually(lambda: all(map(is_gone, children)), 10)
+    assert "did not finish" in machine("show", "latest").stdout
+    [unfinished] = machine.json("runs")
+    record = machine.json("measure", "--resume")
+    assert (record["id"], record["verdict"]) == (unfinished["id"], "pass")
+    assert [metric["value"] for metric in record["metrics"].values()] == [12, 7]
+    assert "nothing to resume" in machine("measure", "--resume", code=2).stderr
+
+
+def test_a_second_run_waits_and_says_for_what(machine):
+    other = Machine(machine.folder / "other", RLPERF_LOCK=machine.env["RLPERF_LOCK"])
+    machine.script("work", "wait")
+    with machine.background("measure") as (first, _):
+        eventually((machine.folder / "waiting").exists)
+        with other.background("measure") as (second, output):
+            eventually(lambda: f"Waiting for a standard run (pid {first.pid}" in output())
+            assert other.records.summaries() == []
+            (machine.folder / "go").touch()
+            assert (first.wait(60), second.wait(60)) == (0, 0)
+
+
+def test_damaged_and_newer_records_are_named_and_passed_over(machine):
+    cut, newer = (
+        machine.records.folder(machine.json("measure")["id"]) / "record.json" for _ in "ab"
+    )
+    cut.write_text(cut.read_text()[:200])
+    newer.write_text(newer.read_text().replace('"format":1', '"format":99'))
+    done = machine("measure")
+    assert "cut short" in done.stderr
+    assert "Upgrade rlperf" in machine("show", newer.parent.name, code=2).stderr
+    assert len(machine.json("runs")) == 1
+
+
+def test_a_home_that_takes_no_writes_is_refused_before_anything_runs(machine):
+    assert "Pick another with --home" in machine("measure", "--home", "/proc/rlperf", code=2).stderr
+
+
+def test_one_cpu_that_is_not_the_first_is_enough(machine):
+    last = max(os.sched_getaffinity(0))
+    only = [
+        "--only",
+        "mujoco.physics",
+        "--only",
+        "atari.envpool_async",
+        "--set",
+        "sampling.max_seconds=0.1",
+    ]
+    subprocess.run(
+        [*COMMAND, "measure", *only, "--set", "benchmarks.atari.search_seconds=0"],
+        cwd=machine.folder,
+        env=machine.env,
+        preexec_fn=lambda: os.sched_setaffinity(0, {last}),
+        check=True,
+    )
+    record = machine.records.find("latest")
+    assert (record.hardware.cpu.allowed, record.hardware.cpu.usable) == ([last], 1)
+    assert "mujoco.physics.p2" not in record.metrics
+    assert record.measurement("atari.envpool_async").settings["workers"] == 1
+
+
+def test_a_cpu_hog_is_flagged_as_the_cause_and_kept_out_of_the_baseline(machine):
+    cpu = min(os.sched_getaffinity(0))
+    pinned = ["taskset", "-c", str(cpu)]
+    with (
+        machine.background("-c", "while :; do :; done", command=[*pinned, "sh"], name="hog") as _,
+        machine.background("measure", "--only", "cpu.memory", command=pinned + COMMAND) as (run, _),
+    ):
+        assert run.wait(120) == 0
+    record = machine.records.find("latest")
+    [finding] = record.findings
+    assert (record.verdict, finding.kind) == ("warn", "contention")
+    assert any(cause.kind.startswith("cpu_") for cause in finding.causes)
+    assert machine.json("baseline", "show")["metrics"] == {}

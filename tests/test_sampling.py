@@ -1,0 +1,72 @@
+from itertools import cycle
+
+import pytest
+
+from rlperf_core.harness.parallel import doubling
+from rlperf_core.harness.sampling import Sampler, Sampling, Workload, interval
+from rlperf_core.harness.search import Search
+
+
+class Clock:
+    """Time passes only when a step takes it."""
+
+    def __init__(self, durations):
+        self.now, self._durations = 0.0, iter(durations)
+
+    def __call__(self):
+        return self.now
+
+    def timer(self, step, repeats):
+        seconds = next(self._durations) * repeats
+        self.now += seconds
+        return seconds
+
+
+def sample(durations, **options):
+    clock = Clock(durations)
+    workload = Workload(step=lambda: None, work=2, check=lambda: None, timer=clock.timer, **options)
+    sampler = Sampler(workload, Sampling(), clock)
+    return sampler.warm_up(), *sampler.sample()
+
+
+def test_a_steady_workload_stops_as_stable_and_its_cold_start_is_kept_apart():
+    warmups, samples, reason = sample([5.0] + [0.001] * 1000)
+    assert reason == "stable"
+    assert warmups[0].seconds == 5.0
+    assert [s.rate for s in samples] == pytest.approx([2000] * len(samples))
+    assert samples[0].seconds == pytest.approx(0.1)
+
+
+def test_a_noisy_workload_stops_when_its_time_is_spent():
+    _, samples, reason = sample(cycle([0.08, 0.12]))
+    assert reason == "time"
+    assert 2 <= sum(s.seconds for s in samples) < 2.2
+
+
+def test_a_fixed_block_keeps_its_size():
+    _, samples, _ = sample(cycle([0.001]), repeats=16)
+    assert {s.work for s in samples} == {32}
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [(1, (1, 1)), (8, (1, 8)), (9, (2, 8)), (20, (6, 15)), (100, (40, 61))]
+)
+def test_the_interval_takes_the_tabulated_ranks(size, expected):
+    assert interval(range(1, size + 1)) == expected
+
+
+def test_a_sweep_grows_with_the_logarithm_of_the_cpus():
+    assert [doubling(n) for n in (1, 2, 6)] == [[1], [1, 2], [1, 2, 4, 6]]
+    assert len(doubling(256)) == 9
+
+
+def test_the_search_climbs_to_the_peak_and_respects_its_time():
+    clock = Clock(cycle([1]))
+
+    def probe(x):
+        clock.timer(None, 1)
+        return 100 - 10 * abs(x - 6)
+
+    moves = [lambda x: x - 1, lambda x: x + 1]
+    assert Search(probe, clock).climb(2, moves, seconds=100) == 6
+    assert Search(probe, clock).climb(2, moves, seconds=3) == 3

@@ -1,0 +1,187 @@
+import pytest
+
+from builders import H100, gpu, link, results, run, steady
+from rlperf_core.analysis.diagnose import diagnose
+from rlperf_core.analysis.judge import unconfirmed
+from rlperf_core.records.hardware import Cpu
+from rlperf_core.records.run import Decision
+
+PINNED, FP32, PPO = "gpu0.h2d.pinned", "gpu0.matmul.fp32", "rl.ppo.reference.cuda"
+
+
+def small_card(**more):
+    return [gpu(name="NVIDIA GeForce RTX 5060 Ti", load=(4, 8), best=(4, 8), **more)]
+
+
+def causes(record, metric):
+    return [cause.kind for cause in next(f for f in record.findings if metric in f.metrics).causes]
+
+
+def test_the_slow_link_of_a_5060_ti_is_a_transfer_problem():
+    def rates(fp32, bf16, bandwidth):
+        work = 2 * 8192**3 / 1e12
+        return {FP32: work / fp32, "gpu0.matmul.bf16": work / bf16, PINNED: bandwidth}
+
+    before = run(rates(0.0665, 0.0228, 12.8), gpus=small_card())
+    after = run(rates(0.0728, 0.0288, 3.32), [before], small_card(), again={PINNED: 3.3})
+    assert [metric.verdict for metric in after.metrics.values()] == ["warn", "warn", "fail"]
+    assert "a transfer problem, not a compute problem" in after.analysis[0]
+    assert (before.verdict, after.verdict) == ("pass", "fail")
+
+
+def test_a_first_run_fails_against_its_link():
+    record = run({PINNED: 3.32}, gpus=small_card())
+    assert record.verdict == "fail"
+    assert "21% of the limit of PCIe Gen4 x8" in record.findings[0].message
+    assert unconfirmed(record) == ["gpu0.h2d"]
+
+
+@pytest.mark.parametrize(
+    ("values", "gpus", "state"),
+    [
+        (H100, [gpu()], {"throttles": ["power cap"], "replays": 4}),
+        ({PINNED: 12.4}, [gpu(name="NVIDIA A10G", load=(4, 8), best=(4, 16))], {}),
+        ({PINNED: 24}, [gpu(bridge=link(5, 8))], {}),
+        ({PINNED: 43.6}, [gpu(bridge=link(1, 1))], {}),
+        ({PINNED: 43.6}, [gpu(load=(1, 16))], {}),
+        ({FP32: 7.0}, [gpu(mig_uuid="MIG-1", mig_name="H100 MIG 1g.10gb")], {}),
+        ({PINNED: 50, "gpu1.h2d.pinned": 25}, [gpu(0), gpu(1, load=(5, 8))], {}),
+        ({"cpu.matmul.fp32": 0.1}, [], {"other_cpus": 3, "own_cpus": 1, "waiting": 0.0}),
+        ({"atari.subprocess": 9}, [], {"other_cpus": 0.1, "own_cpus": 16, "waiting": 0.6}),
+    ],
+)
+def test_healthy_oddities_raise_no_finding(values, gpus, state):
+    first = run(values, gpus=gpus, **state)
+    assert first.findings + run(values, [first], gpus=gpus, **state).findings == []
+
+
+@pytest.mark.parametrize(
+    ("values", "gpus", "kind", "verdict"),
+    [
+        ({PINNED: 13}, [gpu(load=(3, 16))], "link", "warn"),
+        ({PINNED: 13}, [gpu(load=(5, 4))], "link", "warn"),
+        ({PINNED: 3.3}, [gpu(bridge=link(3, 4))], "link", "warn"),
+        ({FP32: 12}, [gpu()], "limit", "fail"),
+        (
+            {FP32: 38, "gpu1.matmul.fp32": 51, "gpu2.matmul.fp32": 52},
+            [gpu(n) for n in range(3)],
+            "sibling",
+            "warn",
+        ),
+        ({PINNED: 55, "gpu0.after_rl.h2d.pinned": 40}, [gpu()], "after_rl", "fail"),
+    ],
+)
+def test_a_first_run_is_held_to_its_hardware(values, gpus, kind, verdict):
+    record = run(values, gpus=gpus)
+    assert ([finding.kind for finding in record.findings], record.verdict) == ([kind], verdict)
+
+
+def test_a_loss_that_does_not_repeat_warns_and_stays_out_of_the_baseline():
+    history = steady(H100)
+    blip = run(H100 | {PINNED: 10}, history, again={PINNED: 43.5})
+    metric = blip.metrics[PINNED]
+    assert (blip.verdict, metric.value, metric.recheck) == ("warn", 10, 43.5)
+    assert "did not repeat" in blip.findings[0].message
+    assert not blip.metrics[PPO].suspect
+    assert run(H100, [*history, blip]).metrics[PINNED].baseline_runs == len(history)
+
+
+def test_a_confirmed_failure_makes_rl_suspect_and_lasts_until_it_is_accepted():
+    history, slow = steady(H100 | {PINNED: 55}), H100 | {PINNED: 38}
+    for _ in range(10):
+        history.append(run(slow, history, again={PINNED: 38}))
+        assert history[-1].verdict == "fail"
+    assert history[-1].metrics[PPO].suspect
+    assert "RL throughput did not move" in history[-1].analysis[-1]
+    history[-1].decisions.append(Decision(kind="accept", reason="a cheaper slot"))
+    assert run(slow, history).metrics[PINNED].verdict == "ok"
+    history[-1].decisions.append(Decision(kind="reset", reason="start again"))
+    assert run(slow, history).metrics[PINNED].verdict == "new"
+
+
+def test_unfinished_and_incomparable_results_are_no_baseline():
+    unfinished, resized = steady(H100, runs=2)
+    unfinished.finished = None
+    for result in resized.benchmarks:
+        result.key = "another size"
+    assert {m.verdict for m in run(H100, [unfinished, resized]).metrics.values()} == {"new"}
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(1900, "ok"), (1200, "warn"), (900, "fail")])
+def test_a_new_machine_borrows_gpu_baselines_and_fails_only_from_half(value, verdict):
+    elsewhere = steady({"gpu0.memory": 2000, "cpu.memory": 10}, machine="other")
+    metrics = run({"gpu0.memory": value, "cpu.memory": 1}, elsewhere).metrics
+    assert (metrics["gpu0.memory"].verdict, metrics["gpu0.memory"].borrowed) == (verdict, True)
+    assert metrics["cpu.memory"].verdict == "new"
+    assert run({"gpu0.memory": value}, elsewhere, [gpu(name="Other")]).findings == []
+
+
+@pytest.mark.parametrize(
+    ("metric", "value", "card", "state", "expected"),
+    [
+        (PINNED, 12, {"load": (3, 16), "driver": "590"}, {}, ["link", "change"]),
+        (PINNED, 3.4, {"bridge": link(3, 4)}, {}, ["bridge"]),
+        (
+            PINNED,
+            24.3,
+            {},
+            {"gpu_others": ["python (pid 7)"], "idle_pcie_gb_s": 20},
+            ["gpu_process"],
+        ),
+        (PINNED, 30, {}, {"replays": 5000}, ["replays"]),
+        ("gpu0.h2d.pageable", 2, {}, {}, ["host_memory"]),
+        (FP32, 40, {}, {"throttles": ["thermal"], "temperature_c": 91}, ["thermal"]),
+        (FP32, 40, {"power_limit_w": 400}, {"throttles": ["power cap"]}, ["power_limit", "change"]),
+        (FP32, 40, {}, {"throttles": ["power cap"], "sm_mhz": 1300}, ["power"]),
+        (FP32, 40, {}, {"throttles": ["power cap"], "sm_mhz": 1900, "replays": 4}, []),
+        (PPO, 800, {}, {"other_cpus": 15, "own_cpus": 0.5, "waiting": 0.5}, ["cpu_contention"]),
+        (PPO, 800, {}, {"steal": 0.3}, ["cpu_steal"]),
+        (PPO, 800, {}, {"throttled": 0.9}, ["cpu_quota"]),
+        (PPO, 800, {"driver": "590"}, {}, ["change"]),
+    ],
+)
+def test_causes_are_ranked_by_their_evidence(metric, value, card, state, expected):
+    history = steady(H100, runs=12, sm_mhz=1900, throttles=["power cap"])
+    assert causes(run(H100 | {metric: value}, history, [gpu(**card)], **state), metric) == expected
+
+
+def test_the_wrong_numa_node_is_shown_by_copying_from_each():
+    cpu = Cpu(usable=4, allowed=[0, 1, 2, 3], nodes={0: [0, 1], 1: [2, 3]})
+    record = run({PINNED: 3.8}, gpus=[gpu(load=(3, 16), best=(3, 16))], cpu=cpu)
+    record.rechecks += results({"gpu0.node0.h2d.pinned": 3.8, "gpu0.node1.h2d.pinned": 12.2})
+    diagnose(record, None)
+    [cause] = record.findings[0].causes
+    assert "12.2 GB/s from node 1" in cause.evidence
+    assert "--cpunodebind=1" in cause.action
+
+
+def test_the_analysis_says_when_rl_fell_too():
+    record = run(H100 | {FP32: 30, PPO: 900}, steady(H100, runs=12))
+    assert "a compute problem" in record.analysis[0]
+    assert record.analysis[1] == f"RL throughput fell with it: {PPO} by 38%."
+
+
+@pytest.mark.parametrize(
+    ("claims", "verdict"),
+    [
+        (
+            {
+                "gpu": "1x H100 SXM",
+                "gpus": 1,
+                "vram_gb": 80,
+                "tflops": 67,
+                "pcie_gb_s": 50,
+                "cores": 16,
+            },
+            "pass",
+        ),
+        ({"gpu": "H200"}, "fail"),
+        ({"gpu": "H100 PCIe"}, "fail"),
+        ({"gpus": 2}, "fail"),
+        ({"cores": 32}, "fail"),
+        ({"tflops": 200}, "fail"),
+        ({"network_mbps": 900}, "pass"),
+    ],
+)
+def test_only_a_clear_shortfall_against_the_listing_fails(claims, verdict):
+    assert run(H100, expect=claims).verdict == verdict

@@ -1,0 +1,81 @@
+"""The fast versions compute what the plain ones do."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+from rlperf_core.benchmarks.physics import loops, scene
+from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
+from rlperf_core.benchmarks.rl.learners.reference_ppo import advantages_of
+from rlperf_core.harness.benchmark import Incorrect
+
+
+@pytest.mark.parametrize(("balances", "ends_by_falling"), [(False, True), (True, False)])
+@pytest.mark.parametrize("seed", range(3))
+def test_tensor_cartpole_follows_gymnasium_step_for_step(seed, balances, ends_by_falling):
+    env, rng = gym.make("CartPole-v1"), np.random.default_rng(seed)
+    seen, _ = env.reset(seed=seed)
+    carts = CartPoles(1, torch.device("cpu"), torch.float64)
+    terminated = truncated = False
+    while not (terminated or truncated):
+        # A balanced pole is chaotic, so each step starts from Gymnasium's own state.
+        carts.state[:, 0] = torch.tensor(env.unwrapped.state)
+        action = int(seen @ [0.1, 0.5, 10, 2] > 0) if balances else int(rng.integers(2))
+        seen, _, terminated, truncated, _ = env.step(action)
+        fell, timed_out = carts.advance(torch.tensor([action], dtype=torch.float64))
+        np.testing.assert_allclose(carts.state[:, 0], env.unwrapped.state, rtol=0, atol=1e-12)
+        assert (bool(fell), bool(timed_out)) == (terminated, truncated)
+    assert terminated == ends_by_falling
+
+
+def test_only_the_carts_that_ended_restart():
+    carts = CartPoles(2, torch.device("cpu"))
+    carts.advance(torch.ones(2))
+    kept = carts.state[:, 1].clone()
+    carts.restart(torch.tensor([True, False]), torch.zeros(4, 2))
+    assert carts.age.tolist() == [0, 1]
+    assert carts.state.T.tolist() == [[0] * 4, kept.tolist()]
+
+
+def test_advantages_stop_at_the_end_of_an_episode():
+    rewards, values = torch.ones(3, 1), torch.tensor([[1.0], [2.0], [3.0], [4.0]])
+    found = advantages_of(rewards, values, torch.tensor([[0.0], [1.0], [0.0]]))
+    assert found[:, 0].tolist() == pytest.approx([1.98 - 0.99 * 0.95, -1, 1.96])
+
+
+def test_a_batched_population_moves_as_plain_torch_loops_do():
+    model = scene.build()
+    batched = loops.BatchedLoop(model, seed=0, size=4)
+    batched.restart()
+    start = batched.qpos.copy()
+    plain = [
+        loops.TorchLoop(model, 0, loops.torch_network(batched.population, n)) for n in range(4)
+    ]
+    for loop, qpos in zip(plain, start, strict=True):
+        loop.qpos[:] = qpos
+    for _ in range(300):
+        for loop in (batched, *plain):
+            loop.advance()
+    np.testing.assert_allclose(batched.qpos, [loop.qpos for loop in plain], atol=1e-7)
+    assert np.abs(batched.qpos - start).max() > 1
+
+
+def test_a_robot_senses_food_in_its_own_frame():
+    qpos = np.full(21, 1e4)
+    qpos[:3] = 0, 0, np.pi / 2
+    qpos[15:17] = 0, 2
+    ahead, left = scene.sense(qpos)[0, :2]
+    assert (ahead, left) == pytest.approx((2 / 4.25, 0), abs=1e-3)
+
+
+def test_a_simulation_that_diverged_or_stood_still_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes its warnings to the working directory.
+    loop = loops.PhysicsAlone(scene.build(), seed=0)
+    with pytest.raises(Incorrect, match="nothing moved"):
+        loop.check()
+    loop.step()
+    loop.data.qfrc_applied[0] = 1e30
+    loop.step()
+    with pytest.raises(Incorrect, match="diverged"):
+        loop.check()

@@ -62,6 +62,6 @@ def _wait_until_recorded(flow_run_id: UUID, seconds: float = 10) -> None:
     with get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
             tasks = client.read_task_runs(flow_run_filter=ours)
-            if any(task.name == "publish" and task.state_name == "Completed" for task in tasks):
+            if any(task.name == "notify" and task.state_name == "Completed" for task in tasks):
                 return
             time.sleep(0.1)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
-from rlperf_core.processes import answers, free_port, owned, python_module, wait_until_serving
+from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
 
 _SERVICE = "PREFECT_SERVER_SERVICES_{}_ENABLED"
 # Each polls the database, on the CPUs that are being measured, for features that we do not use.
@@ -51,23 +53,30 @@ def _point_at(home: Home, url: str) -> None:
     )
 
 
-def served_url(home: Home) -> str | None:
-    """The API of this home's running `rlperf serve`."""
-    with suppress(OSError, ValueError, KeyError):
+def _served_url(home: Home) -> str | None:
+    with suppress(OSError, ValueError, KeyError, psutil.Error):
         address = json.loads(_address_file(home).read_text())
-        if answers(f"{address['url']}/health") and Path(f"/proc/{address['pid']}").exists():
+        process = psutil.Process(address["pid"])
+        # The working directory tells this home's server from a copied home's, or a reused id.
+        if process.status() != psutil.STATUS_ZOMBIE and Path(process.cwd()) == home.prefect:
             return str(address["url"])
     return None
+
+
+def is_alive(home: Home) -> bool:
+    """Whether this home's `rlperf serve` has a server."""
+    return _served_url(home) is not None
 
 
 def use_existing(home: Home) -> bool:
     """Point Prefect at the user's server, or else at this home's `rlperf serve`."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     # The default waits a minute for a dead server.
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "1")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
     if os.environ.get("PREFECT_API_URL"):
         return True
-    if url := served_url(home):
+    if url := _served_url(home):
         _point_at(home, url)
     return url is not None
 
@@ -78,6 +87,7 @@ def log_to_file(home: Home) -> None:
     handler = logging.FileHandler(home.logs / "prefect.log", mode="w")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.getLogger().addHandler(handler)
+    logging.raiseExceptions = False  # Or a dead server fills the terminal with logging errors.
 
 
 @contextmanager
@@ -99,6 +109,7 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
         **os.environ,
         **{_SERVICE.format(name): "false" for name in unneeded},
         "PREFECT_SERVER_API_AUTH_STRING": _secret(home),
+        "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(lasting),
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
         "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),

@@ -11,6 +11,7 @@ from rlperf_core.records.results import Stage
 from rlperf_core.reports.verdict import headline
 from rlperf_core.tasks import results
 from rlperf_core.tasks.measure import measure
+from rlperf_core.tasks.notify import notify
 
 _TITLES = {
     "lowlevel": "Low level",
@@ -32,6 +33,7 @@ def pipeline(run: Run) -> State[Any]:
     results.diagnose(run)
     results.report(run)
     results.publish(run)
+    notify(run)
     return _final_state(run)
 
 

@@ -1,5 +1,6 @@
 """Where rlperf keeps its state."""
 
+import hashlib
 import os
 import tempfile
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ class Home:
                 f"Cannot write to the home {self.root}: {error.strerror}. "
                 "Pick another with --home or RLPERF_HOME."
             ) from error
+
+    def note(self, topic: str, machine: str) -> Path:
+        """A file for a little state about one machine. Its name may hold any character."""
+        (self.root / topic).mkdir(exist_ok=True)
+        return self.root / topic / hashlib.sha256(machine.encode()).hexdigest()[:16]
 
     @property
     def records(self) -> Path:

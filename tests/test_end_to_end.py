@@ -130,6 +130,7 @@ def test_dead_services_lose_nothing_and_the_run_is_published_once_later(story, t
     machine = copy_of(story, tmp_path)
     machine.env["MLFLOW_TRACKING_URI"] = f"http://ann:hunter2@127.0.0.1:{free_port()}"
     machine.script("bandwidth", "wait")
+    machine.script("work", "500")
     with machine.background("run", "--set", "thresholds.*.fail=90") as (process, output):
         eventually((tmp_path / "waiting").exists)
         children = psutil.Process(process.pid).children()

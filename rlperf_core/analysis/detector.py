@@ -78,7 +78,7 @@ def _noise(levels: Sequence[float], assumed: float) -> float:
     return max(measured, floor, 1e-9)
 
 
-def _loss(drop: float) -> float:
+def loss_of(drop: float) -> float:
     return -math.expm1(min(-drop, 700)) + 1e-12  # So that a loss of exactly 5% reaches 5%.
 
 
@@ -108,7 +108,7 @@ def assess(
         return Assessment(
             "warn",
             baseline=median(values[span]),
-            loss=_loss(centre - levels[-1]),
+            loss=loss_of(centre - levels[-1]),
             noise=noise,
             runs=len(reference),
             rule=rule,
@@ -124,14 +124,14 @@ def assess(
             drops = [median(levels[before(_LASTING_RUNS)]) - level for level in last]
             # Every run must be down: one outlier can carry a mean. Runs in a row share their
             # weather, so three of them are worth fewer than three independent ones.
-            if _loss(fmean(drops)) >= limits.lasting and min(drops) >= max(drops) / 8:
+            if loss_of(fmean(drops)) >= limits.lasting and min(drops) >= max(drops) / 8:
                 yield against(before(_LASTING_RUNS), fmean(last), "lasting", shrink=0.7)
         if len(history) >= _DRIFT_GAP + 5:
             anchor = slice(min(_ANCHOR_RUNS, len(history) - _DRIFT_GAP))
             for span in (before(_DRIFT_GAP + 1), anchor):
                 level = median(levels[-_DRIFT_RUNS:])
                 found = against(span, level, "drift", shrink=0.85)
-                if min(found.loss, _loss(median(levels[span]) - level)) >= limits.warn:
+                if min(found.loss, loss_of(median(levels[span]) - level)) >= limits.warn:
                     yield found
 
     step = against(before(1), levels[-1], "step")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core import __version__
-from rlperf_core.cli import inspecting, judging, machine, running
+from rlperf_core.cli import inspecting, judging, machine, running, unattended
 from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
 
@@ -35,6 +35,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "history": judging.history,
     "check": judging.check,
     "ui": inspecting.ui,
+    "serve": unattended.serve,
+    "trigger": unattended.trigger,
+    "fleet": unattended.fleet,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)

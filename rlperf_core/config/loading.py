@@ -30,6 +30,8 @@ def load_settings(
     """Options that are None, False or empty were not given."""
     file = find_config(config)
     values = _read(file) if file else {}
+    if machine := os.environ.get("RLPERF_MACHINE"):
+        values["machine"] = machine
     for assignment in assignments:
         _assign(values, assignment)
     given = {key: v for key, v in options.items() if v is not None and v is not False and v != []}

@@ -142,6 +142,17 @@ def _gpu_jobs(handle: Any) -> list[str]:
     return jobs
 
 
+def gpu_users(index: int, mig_uuid: str | None = None) -> list[str]:
+    """Who is using a GPU now. Of a partitioned one, only our own slice counts."""
+    with nvml_handle(index) as handle:
+        handle = ask("DeviceGetHandleByUUID", mig_uuid) if mig_uuid else handle
+        if handle is None:
+            return []
+        # A container may not see other containers' processes, but it sees their load.
+        load = ask("DeviceGetUtilizationRates", handle)
+        return _gpu_jobs(handle) or ([f"{load.gpu}% load"] if load and load.gpu >= 30 else [])
+
+
 def _pcie_traffic(handle: Any) -> float | None:
     counters = (pynvml.NVML_PCIE_UTIL_TX_BYTES, pynvml.NVML_PCIE_UTIL_RX_BYTES)
     kilobytes = [ask("DeviceGetPcieThroughput", handle, counter) for counter in counters]

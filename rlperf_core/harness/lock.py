@@ -4,8 +4,23 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from rlperf_core.errors import RlperfError
+
+
+def _path() -> str:
+    # Not TMPDIR, which differs between users and jobs.
+    return os.environ.get("RLPERF_LOCK") or "/tmp/rlperf.lock"
+
+
+def machine_is_busy() -> bool:
+    with suppress(FileNotFoundError), Path(_path()).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _open(path: str) -> int:
@@ -24,8 +39,7 @@ def _open(path: str) -> int:
 @contextmanager
 def machine_lock(owner: str, on_wait: Callable[[str], object]) -> Iterator[None]:
     """Hold the lock for the block. The kernel frees it however this process ends."""
-    # Not TMPDIR, which differs between users and jobs.
-    path = os.environ.get("RLPERF_LOCK") or "/tmp/rlperf.lock"
+    path = _path()
     try:
         descriptor = _open(path)
     except OSError as error:

@@ -17,6 +17,20 @@ _TIME |= {
 }
 _BYTES = {"kb/s": 1e3, "mb/s": 1e6, "gb/s": 1e9, "tb/s": 1e12, "mib/s": 2.0**20, "gib/s": 2.0**30}
 _FLOPS = {f"{p}flop{end}": size for p, size in (("g", 1e9), ("t", 1e12)) for end in ("s", "/s")}
+_BEFORE_A_RATE = {
+    "/",
+    "per",
+    "gb",
+    "mb",
+    "gib",
+    "mib",
+    "steps",
+    "frames",
+    "samples",
+    "ops",
+    "it",
+    "tflop",
+}
 _MISSING = {"", "-", "–", "—", "/", "?", "na", "n/a", "#n/a", "nan", "null", "none", "skipped"}
 _CELL = re.compile(
     r"[~≈]?\s*(\(?)([-+]?)\s*([$€£]?)\s*(\d[\d.,' _]*|[.,]\d+)(e[-+]?\d+)?\)?\s*(\D*)", re.I
@@ -62,10 +76,15 @@ def split(text: str) -> Cell | None:
 
 def time_unit_in(text: str) -> str | None:
     """The time unit that a header or a unit names, unless it is something per time."""
-    words: list[str] = re.findall(r"/|[^\W\d_]+", clean(text).lower())
+    words: list[str] = re.findall(r"/|[^\W_]+", clean(text).lower())
     for before, word in zip(["", *words], words, strict=False):
-        is_rate = before in ("/", "per", "gb", "mb", "steps", "frames", "samples", "ops", "it")
-        if word in _TIME and not is_rate:
+        # "min reward" is no time, and "reward min" is more likely a minimum than minutes.
+        doubtful = (
+            word in ("min", "h")
+            and len(words) > 1
+            and not re.search(rf"(?i)[(\[]{word}[)\]]", text)
+        )
+        if word in _TIME and before not in _BEFORE_A_RATE and not doubtful:
             return word
     return None
 
@@ -112,11 +131,11 @@ def numbers(
             raise CellError(row, f"'{cell.digits}' is not a number") from None
         if abs(value) == float("inf"):
             raise CellError(row, "the number is too large")
-        values.append(value * _conversion(cell.unit or unit, unit, row))
+        values.append(value * conversion(cell.unit or unit, unit, row))
     return values, unit
 
 
-def _conversion(given: str, wanted: str, row: int) -> float:
+def conversion(given: str, wanted: str, row: int = 0) -> float:
     if given.lower() == wanted.lower():
         return 1.0
     for family in (_TIME, _BYTES, _FLOPS):

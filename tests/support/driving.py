@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -87,6 +88,8 @@ class Machine:
                 env=self.env,
                 stdout=output,
                 stderr=output,
+                # A shell ignores Ctrl-C for its background jobs, and their children inherit that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             ) as process,
         ):
             yield process, log.read_text

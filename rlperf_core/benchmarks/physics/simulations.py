@@ -55,7 +55,7 @@ class Physics(Simulation):
 class Batched(Simulation):
     """A population of five-robot scenes in mujoco.batch, each with its own network."""
 
-    individuals: int = Field(128, ge=1)
+    individuals: int = Field(256, ge=1)
 
     def loop(self, seed: int) -> "Loop":
         from rlperf_core.benchmarks.physics import loops, scene

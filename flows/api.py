@@ -1,0 +1,56 @@
+"""Calls to Prefect's API that several flows and commands share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas import FlowRun
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.events import Event, Resource
+
+from rlperf_core.errors import RlperfError
+from rlperf_core.flows.requests import EVENT, Request, resource_id
+
+MERGED = "Merged"  # The state of a run that another took over; its message is the other's id.
+PAGE = 200  # The most rows that the server gives at once.
+
+
+@contextmanager
+def connected() -> Iterator[SyncPrefectClient]:
+    with get_client(sync_client=True) as client:
+        try:
+            client.hello()
+            yield client
+        except httpx.HTTPError as error:
+            detail = str(error).partition("\n")[0]
+            raise RlperfError(
+                f"The Prefect server at {client.api_url} did not answer as it should: {detail}"
+            ) from error
+
+
+def runs_of(
+    client: SyncPrefectClient, deployments: Sequence[UUID], states: Sequence[str] = ()
+) -> list[FlowRun]:
+    """The newest runs of these deployments."""
+    where: dict[str, object] = {"deployment_id": {"any_": list(deployments)}}
+    if states:
+        where["state"] = {"type": {"any_": list(states)}}
+    return client.read_flow_runs(
+        flow_run_filter=FlowRunFilter.model_validate(where),
+        sort=FlowRunSort.EXPECTED_START_TIME_DESC,
+        limit=PAGE,
+    )
+
+
+def send_request(client: SyncPrefectClient, machine: str, request: Request) -> UUID:
+    """Over plain HTTP: `emit_event` sends in the background, and would hide a failure."""
+    event = Event(
+        event=EVENT,
+        resource=Resource({"prefect.resource.id": resource_id(machine)}),
+        payload=request.model_dump(exclude_defaults=True),
+    )
+    client.request("POST", "/events", json=[event.model_dump(mode="json")]).raise_for_status()
+    return event.id

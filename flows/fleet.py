@@ -1,0 +1,108 @@
+"""One profile on many machines, through a Prefect work pool with a queue for each."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from uuid import UUID
+
+from prefect import flow
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import FlowRun
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled
+from prefect.types.entrypoint import EntrypointType
+
+from rlperf_core.analysis.fleet import Member
+from rlperf_core.errors import RlperfError, UsageError, suggest
+from rlperf_core.flows import api, deployed
+from rlperf_core.flows.requests import RESULT_ARTIFACT, Request
+
+_DEPLOYMENT = "fleet"
+
+
+def queues(pool: str, wanted: Sequence[str]) -> list[str]:
+    """The machines to ask. A worker makes its queue when it first starts."""
+    known: list[str] = []
+    with api.connected() as client, suppress(ObjectNotFound):
+        while page := client.read_work_queues(
+            work_pool_name=pool, limit=api.PAGE, offset=len(known)
+        ):
+            known += [queue.name for queue in page]
+    known = sorted(set(known) - {"default"})
+    if not known:
+        raise RlperfError(
+            f"The work pool '{pool}' has no machines. On each, run: prefect worker start "
+            f"--type process --pool {pool} --work-queue NAME --limit 1"
+        )
+    if unknown := [name for name in wanted if name not in known]:
+        raise UsageError(f"The fleet has no machine '{unknown[0]}'. {suggest(unknown[0], known)}")
+    return list(dict.fromkeys(wanted)) or known
+
+
+def _deployment(client: SyncPrefectClient, pool: str) -> UUID:
+    name = f"{_DEPLOYMENT}-{pool}"
+    with suppress(ObjectNotFound):
+        return client.read_deployment_by_name(f"{deployed.scheduled.name}/{name}").id
+    RunnerDeployment.from_flow(
+        deployed.scheduled, name, work_pool_name=pool, entrypoint_type=EntrypointType.MODULE_PATH
+    ).apply()
+    return client.read_deployment_by_name(f"{deployed.scheduled.name}/{name}").id
+
+
+def _refreshed(client: SyncPrefectClient, runs: dict[str, FlowRun]) -> dict[str, FlowRun]:
+    """Runs that were merged are replaced by those that took them over."""
+    ids = {
+        name: UUID(run.state.message) if run.state and run.state.name == api.MERGED else run.id
+        for name, run in runs.items()
+    }
+    listed, found = list(ids.values()), {}
+    for start in range(0, len(listed), api.PAGE):
+        where = FlowRunFilter.model_validate({"id": {"any_": listed[start : start + api.PAGE]}})
+        found |= {run.id: run for run in client.read_flow_runs(flow_run_filter=where)}
+    return {name: found.get(ids[name], run) for name, run in runs.items()}
+
+
+def _is_over(run: FlowRun) -> bool:
+    return bool(run.state and run.state.is_final() and run.state.name != api.MERGED)
+
+
+def _member(client: SyncPrefectClient, name: str, run: FlowRun) -> Member:
+    where = ArtifactFilter.model_validate(
+        {"flow_run_id": {"any_": [run.id]}, "type": {"any_": [RESULT_ARTIFACT]}}
+    )
+    for artifact in client.read_artifacts(artifact_filter=where):
+        return Member.model_validate(artifact.data).model_copy(update={"machine": name})
+    if run.state and _is_over(run):
+        return Member(
+            machine=name,
+            verdict="skipped" if run.state.name == "Skipped" else "error",
+            summary=run.state.message or "",
+        )
+    if run.state and run.state.is_scheduled():
+        # Or the worker would run it on its return, for no one.
+        client.set_flow_run_state(
+            run.id, Cancelled(message="No worker took it in time."), force=True
+        )
+        return Member(machine=name, verdict="no answer", summary="No worker took the run in time.")
+    return Member(machine=name, verdict="no answer", summary=f"The run was still {run.state_name}.")
+
+
+@flow(name="rlperf-fleet", persist_result=False)
+def fleet(pool: str, machines: list[str], request: Request, timeout: float) -> list[Member]:
+    parameters = request.model_dump(exclude_none=True)
+    with api.connected() as client:
+        deployment, deadline = _deployment(client, pool), time.monotonic() + timeout
+        runs = {
+            name: client.create_flow_run_from_deployment(
+                deployment, parameters=parameters, work_queue_name=name
+            )
+            for name in machines
+        }
+        while (
+            waiting := {n: run for n, run in runs.items() if not _is_over(run)}
+        ) and time.monotonic() < deadline:
+            time.sleep(1)
+            runs |= _refreshed(client, waiting)
+        return [_member(client, name, run) for name, run in runs.items()]

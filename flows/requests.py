@@ -1,0 +1,29 @@
+"""What may be asked of a machine from outside. None of it can name a command or a path."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rlperf_core.config.settings import Profile
+
+EVENT = "rlperf.rerun.requested"
+RESULT_ARTIFACT = "rlperf-result"
+# The exit code for each state that a requested run can end in. Any other state is an error.
+STATE_CODES = {"Completed": 0, "Warning": 0, "Regression": 1, "Rejected": 2}
+
+Reason = Annotated[str, Field(min_length=1, max_length=500)]
+Glob = Annotated[str, Field(pattern=r"^[a-z0-9_.*?\[\]!-]{1,80}$")]
+
+
+class Request(BaseModel):
+    """The payload of an event. With no profile, the machine's `serve.rerun_profile` applies."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    reason: Reason = "requested"
+    profile: Profile | None = None
+    only: list[Glob] = Field([], max_length=50)
+
+
+def resource_id(machine: str) -> str:
+    return f"rlperf.machine.{machine}"

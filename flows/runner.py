@@ -1,0 +1,134 @@
+"""The process that serves one machine's deployments: `python -m rlperf_core.flows.runner`."""
+
+import asyncio
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
+from prefect import Flow
+from prefect.deployments.runner import RunnerDeployment
+from prefect.events import DeploymentEventTrigger
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.states import Scheduled
+from prefect.types.entrypoint import EntrypointType
+
+from rlperf_core.config.loading import load_settings
+from rlperf_core.config.settings import Serve
+from rlperf_core.errors import RlperfError
+from rlperf_core.flows import api, deployed
+from rlperf_core.flows.requests import EVENT, resource_id
+from rlperf_core.flows.trigger import deployment_name
+from rlperf_core.harness.lock import machine_is_busy
+from rlperf_core.home import Home
+from rlperf_core.pipeline.session import this_machine
+from rlperf_core.pipeline.watch import CHANGED
+from rlperf_core.processes import python_module
+
+_POLL_SECONDS = 4
+_PROFILES = {"nightly": "standard", "hourly": "quick", "weekly": "full"}
+
+
+def _json(template: str) -> dict[str, object]:
+    return {"__prefect_kind": "json", "value": {"__prefect_kind": "jinja", "template": template}}
+
+
+# The payload passes as one value, so a missing key cannot break the template.
+_RERUN_PARAMETERS = {
+    "request": _json("{{ event.payload | tojson }}"),
+    "event": _json("{{ event.id | string | tojson }}"),
+}
+
+
+def deployments(machine: str, serve: Serve) -> Iterator[tuple[str, RunnerDeployment]]:
+    def of(kind: str, flow: Flow[..., Any], **options: Any) -> tuple[str, RunnerDeployment]:
+        name = deployment_name(kind, machine)
+        return kind, RunnerDeployment.from_flow(
+            flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options
+        )
+
+    for kind, profile in _PROFILES.items():
+        cron = getattr(serve, kind)
+        schedules = [Cron(cron, timezone=serve.timezone)] if cron else []
+        yield of(
+            kind,
+            deployed.scheduled,
+            schedules=schedules,
+            parameters={"profile": profile, "reason": kind},
+        )
+    on_request = DeploymentEventTrigger(
+        expect={EVENT},
+        match={"prefect.resource.id": resource_id(machine)},
+        parameters=_RERUN_PARAMETERS,
+    )
+    yield of("rerun", deployed.rerun, triggers=[on_request])
+    yield of("watch", deployed.watcher)
+
+
+def _requeue_interrupted(ids: list[UUID]) -> None:
+    """Whatever was running when the last `serve` stopped is owed to someone still."""
+    with api.connected() as client:
+        for run in api.runs_of(client, ids, ["PENDING", "RUNNING"]):
+            client.set_flow_run_state(run.id, Scheduled(), force=True)
+
+
+def _watch(deployment: UUID, machine: str, seconds: float) -> None:
+    """Start the watcher's flow only when a cheap look finds news: a flow costs seconds of CPU.
+
+    The look is a fresh process, because this one would keep an old driver's library loaded.
+    """
+    while True:
+        look = python_module("rlperf_core.pipeline.watch", machine)
+        if not machine_is_busy() and subprocess.run(look, check=False).returncode == CHANGED:
+            try:
+                with api.connected() as client:
+                    if not api.runs_of(client, [deployment], ["SCHEDULED", "PENDING", "RUNNING"]):
+                        client.create_flow_run_from_deployment(deployment)
+            except RlperfError as error:
+                print(f"The watcher will try again. {error}", flush=True)
+        time.sleep(seconds)
+
+
+def _announce(machine: str, serve: Serve) -> None:
+    here = datetime.now(ZoneInfo(serve.timezone))
+    lines = [f"Ready: serving {machine}."]
+    for kind, profile in _PROFILES.items():
+        cron = getattr(serve, kind)
+        when = f"next at {next(CronSim(cron, here)):%Y-%m-%d %H:%M %Z}" if cron else "no schedule"
+        lines.append(f"  {kind:<8} {profile:<9} {when}")
+    lines.append(f"  rerun    {serve.rerun_profile:<9} on `rlperf trigger`, or on a change")
+    lines.append(f"  watch    {'':<9} " + (f"every {serve.watch:g} s" if serve.watch else "off"))
+    print("\n".join(lines), flush=True)
+
+
+def main() -> None:
+    settings = load_settings()
+    machine = this_machine(settings, Home.locate())
+    # One at a time, and only when due: a run that waits stays in the queue, where it can be merged.
+    runner = Runner(
+        f"rlperf-{machine}",
+        query_seconds=_POLL_SECONDS,
+        prefetch_seconds=0,
+        limit=1,
+        pause_on_shutdown=False,
+    )
+    ids: dict[str, Any] = {
+        kind: runner.add_deployment(each) for kind, each in deployments(machine, settings.serve)
+    }
+    _requeue_interrupted(list(ids.values()))
+    if settings.serve.watch:
+        threading.Thread(
+            target=_watch, args=(ids["watch"], machine, settings.serve.watch), daemon=True
+        ).start()
+    _announce(machine, settings.serve)
+    asyncio.run(runner.start())
+
+
+if __name__ == "__main__":
+    main()

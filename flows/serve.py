@@ -1,0 +1,60 @@
+"""`rlperf serve`: a server if there is none, and the runner. This process imports no Prefect."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.flows import server
+from rlperf_core.home import Home
+from rlperf_core.privacy import redact
+from rlperf_core.processes import owned, python_module
+
+
+def serve(
+    home: Home, config: Path | None, machine: str, port: int, say: Callable[[str], object]
+) -> None:
+    """Returns only by raising."""
+    home.prepare()
+    log = home.logs / "serve.log"
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(
+                FileLock(home.root / f".serve.{os.uname().nodename}.lock", timeout=0)
+            )
+        except Timeout:
+            raise UsageError(f"`rlperf serve` is already running for {home.root}.") from None
+        embedded = not server.use_existing(home)
+        if embedded:
+            say("Starting the Prefect server…")
+            stack.enter_context(server.own_server(home, port, lasting=True))()
+            say(
+                f"Prefect UI: {os.environ['PREFECT_API_URL'].removesuffix('/api')} (its "
+                f"password is in {server.secret_file(home)})"
+            )
+        else:
+            say(f"Using the Prefect server at {redact(os.environ['PREFECT_API_URL'])}")
+        environment = {
+            **os.environ,
+            "RLPERF_HOME": str(home.root),
+            "RLPERF_CONFIG": str(config or ""),
+            "RLPERF_MACHINE": machine,
+            "PYTHONSAFEPATH": "1",
+            "PREFECT_CLIENT_MAX_RETRIES": "5",  # No one is waiting, so a blip is worth sitting out.
+            "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+        }
+        output = stack.enter_context(log.open("w"))
+        # It is killed outright, so that a run in progress stays "Running" and the next start
+        # puts it back in the queue.
+        command = python_module("rlperf_core.flows.runner")
+        runner = stack.enter_context(owned(command, env=environment, stderr=output))
+        while runner.poll() is None:
+            if embedded and not server.is_alive(home):
+                raise RlperfError(f"The Prefect server stopped. Its log is in {home.logs}.")
+            time.sleep(2)
+    cause = redact(log.read_text().strip().rpartition("\n")[2])
+    raise RlperfError(f"Serving stopped: {cause} (see {log})")

@@ -1,0 +1,69 @@
+"""Machines that should be alike, and those among them that are not."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from pydantic import BaseModel
+
+from rlperf_core.analysis.detector import loss_of, spread, to_levels
+from rlperf_core.analysis.thresholds import Override, thresholds_for
+from rlperf_core.analysis.wording import count
+from rlperf_core.records.run import Record
+from rlperf_core.records.summary import Entry, Summary
+
+# A thousand machines with a hundred metrics each need a high bar to raise no false alarm.
+_SIGMAS, _SMALLEST_LOSS = 5.5, 0.1
+_FEWEST_FOR_SPREAD = 5
+
+
+class Member(BaseModel):
+    machine: str
+    verdict: str
+    summary: str = ""
+    run: str | None = None
+    hardware: str = ""
+    metrics: dict[str, Entry] = {}
+    outliers: dict[str, float] = {}  # Each metric's loss against the others' median.
+
+    @classmethod
+    def of(cls, record: Record, summary: str) -> "Member":
+        cpu, names = (
+            record.hardware.cpu,
+            [g.mig_name or g.name or "GPU" for g in record.hardware.visible_gpus],
+        )
+        parts = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
+        return cls(
+            machine=record.machine,
+            verdict=record.verdict or "error",
+            summary=summary,
+            run=record.id,
+            hardware=", ".join([*parts, f"{cpu.model} ({count(cpu.usable, 'CPU')})"]),
+            metrics=Summary.of(record).entries,
+        )
+
+
+def mark_outliers(members: Sequence[Member], overrides: Mapping[str, Override]) -> None:
+    groups: defaultdict[tuple[str, str, str], list[Member]] = defaultdict(list)
+    for member in members:
+        for name, entry in member.metrics.items():
+            groups[member.hardware, name, entry.key].append(member)
+    for (_, name, _), group in groups.items():
+        values = [member.metrics[name].value for member in group]
+        lower = group[0].metrics[name].lower_is_better
+        levels = to_levels(values, lower)
+        # Of two machines, the faster one is the yardstick.
+        centre = max(levels) if len(levels) == 2 else median(levels)
+        measured = spread(levels) if len(levels) >= _FEWEST_FOR_SPREAD else 0
+        noise = max(measured, thresholds_for(name, overrides).noise)
+        for member, level in zip(group, levels, strict=True):
+            if (
+                centre - level >= _SIGMAS * noise
+                and (loss := loss_of(centre - level)) >= _SMALLEST_LOSS
+            ):
+                member.outliers[name] = loss
+
+
+def exit_code(members: Sequence[Member]) -> int:
+    verdicts = {member.verdict for member in members}
+    return 1 if "fail" in verdicts else 0 if verdicts <= {"pass", "warn"} else 3

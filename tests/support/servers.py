@@ -1,0 +1,84 @@
+"""Real servers on loopback, for as long as a test needs them."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from driving import eventually
+from rlperf_core.processes import free_port, owned
+
+
+@contextmanager
+def http_server(download=b""):
+    """Yields its address, and the list of JSON bodies that were posted to it."""
+    posted = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.do_GET()
+
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(download)))
+            self.end_headers()
+            self.wfile.write(download)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", posted
+        server.shutdown()
+
+
+@contextmanager
+def postgres():
+    """Yields the URI of an empty database, or skips where PostgreSQL is not installed."""
+    found = [shutil.which("initdb"), *Path("/usr/lib/postgresql").glob("*/bin/initdb")]
+    if not any(found):
+        pytest.skip("PostgreSQL is not installed")
+    programs, port = Path(next(filter(None, found))).resolve().parent, free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # It refuses to run as root.
+            shutil.chown(folder, options.setdefault("user", "nobody"))
+        subprocess.run(
+            [programs / "initdb", "-D", "db", "-U", "test", "-A", "trust", "-N"],
+            check=True,
+            **options,
+        )
+        command = [
+            programs / "postgres",
+            "-D",
+            "db",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            str(port),
+            "-k",
+            "",
+            "-F",
+        ]
+        with owned(command, grace=5, **options):
+            ready = [
+                programs / "pg_isready",
+                "-q",
+                "-h",
+                "127.0.0.1",
+                "-p",
+                str(port),
+                "-U",
+                "test",
+            ]
+            eventually(lambda: subprocess.run(ready).returncode == 0)
+            yield f"postgresql+psycopg2://test@127.0.0.1:{port}/postgres"

@@ -1,0 +1,108 @@
+"""Two real workers, one Prefect server, and one MLflow server on PostgreSQL."""
+
+import random
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from mlflow import MlflowClient
+
+from driving import Machine, eventually
+from rlperf_core.analysis.fleet import Member, mark_outliers
+from rlperf_core.processes import answers, free_port
+from rlperf_core.records.summary import Entry
+from servers import postgres
+
+PREFECT, MLFLOW = ([sys.executable, "-P", "-m", name] for name in ("prefect", "mlflow"))
+DEPLOYMENTS = Path(__file__).parent.parent / "deployments"
+
+
+def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
+    prefect_port, mlflow_port = free_port(), free_port()
+    shared = {
+        "PREFECT_API_URL": f"http://127.0.0.1:{prefect_port}/api",
+        "PREFECT_HOME": str(tmp_path / "prefect"),
+        "PREFECT_WORKER_QUERY_SECONDS": "2",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{mlflow_port}",
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    desk = Machine(tmp_path / "desk", **shared)
+    with ExitStack() as stack:
+        database = stack.enter_context(postgres())
+        for name, command in {
+            "prefect": [*PREFECT, "server", "start", "--no-ui", "--port", str(prefect_port)],
+            "mlflow": [
+                *MLFLOW,
+                "server",
+                "--backend-store-uri",
+                database,
+                "--workers",
+                "1",
+                "--port",
+                str(mlflow_port),
+            ],
+        }.items():
+            stack.enter_context(desk.background("--host", "127.0.0.1", command=command, name=name))
+        eventually(lambda: answers(shared["PREFECT_API_URL"] + "/health"))
+        workers = {}
+        for name, rate in (("node-1", "12.8"), ("node-2", "6.0")):
+            home = tmp_path / name
+            node = Machine(
+                home,
+                **shared,
+                RLPERF_MACHINE=name,
+                RLPERF_HOME=str(home / "mlruns"),
+                RLPERF_CONFIG=str(home / "rlperf.toml"),
+            )
+            node.script("bandwidth", rate)
+            options = f"worker start --type process --pool rlperf --work-queue {name} --limit 1"
+            workers[name], output = stack.enter_context(
+                node.background(*options.split(), command=PREFECT)
+            )
+            eventually(lambda output=output: "started!" in output())
+        eventually(lambda: answers(shared["MLFLOW_TRACKING_URI"] + "/health"))
+
+        first, second = desk.json("fleet", "--profile", "quick", "--timeout", "200")["machines"]
+        assert [(m["machine"], m["verdict"]) for m in (first, second)] == [
+            ("node-1", "pass"),
+            ("node-2", "pass"),
+        ]
+        assert (first["outliers"], list(second["outliers"])) == ({}, ["probe.bandwidth"])
+        client = MlflowClient(shared["MLFLOW_TRACKING_URI"])
+        runs = client.search_runs([client.get_experiment_by_name("rlperf").experiment_id])
+        assert {r.data.tags["machine"]: r.data.metrics["probe.bandwidth"] for r in runs} == {
+            "node-1": 12.8,
+            "node-2": 6.0,
+        }
+
+        workers["node-2"].kill()
+        deploy = [
+            *PREFECT,
+            "--no-prompt",
+            "deploy",
+            "--all",
+            "--prefect-file",
+            DEPLOYMENTS / "prefect.yaml",
+        ]
+        subprocess.run(deploy, cwd=desk.folder, env=desk.env, check=True)
+        found = desk.json("fleet", "--profile", "quick", "--timeout", "45", code=3)["machines"]
+        assert [m["verdict"] for m in found] == ["pass", "no answer"]
+        assert (
+            desk.json("trigger", "--machine", "node-1", "--reason", "x", "--wait")["state"]
+            == "Completed"
+        )
+
+
+def member(name, value, hardware="H100"):
+    entry = Entry(value, "GB/s", "k", "ok", True, None, False)
+    return Member(machine=name, verdict="pass", hardware=hardware, metrics={"gpu0.memory": entry})
+
+
+def test_outliers_are_found_among_machines_with_the_same_hardware_only():
+    rng = random.Random(0)
+    members = [member(f"m{n}", rng.gauss(2000, 40)) for n in range(1000)]
+    members += [member("slow", 1500), member("fast", 2600), member("small", 700, "L4")]
+    mark_outliers(members, {})
+    assert [each.machine for each in members if each.outliers] == ["slow"]

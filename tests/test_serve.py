@@ -1,0 +1,161 @@
+"""`rlperf serve` with its real server, scheduler, trigger and runner."""
+
+import signal
+import stat
+import uuid
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+import fake_nvml
+from builders import H100, run, steady
+from driving import Machine, eventually
+from rlperf_core.home import Home
+from rlperf_core.pipeline.alerts import Alerts
+from rlperf_core.pipeline.watch import wait_for_idle_gpus
+from rlperf_core.processes import free_port
+from servers import http_server
+
+
+class Served:
+    def __init__(self, machine):
+        self.machine, self.port = machine, free_port()
+        self.url = f"http://127.0.0.1:{self.port}/api"
+
+    @contextmanager
+    def serving(self):
+        with self.machine.background("serve", "--port", self.port) as (process, output):
+            eventually(lambda: "Ready" in output() or process.poll())
+            assert "Ready" in output(), output()
+            yield process, output
+
+    def post(self, path, body):
+        login = tuple((self.machine.home.prefect / "secret").read_text().split(":"))
+        return httpx.post(
+            self.url + path, json=body, auth=login, timeout=60, trust_env=False
+        ).raise_for_status()
+
+    def send(self, payload):
+        resource = {"prefect.resource.id": "rlperf.machine.box"}
+        event = {"event": "rlperf.rerun.requested", "resource": resource, "payload": payload}
+        self.post(
+            "/events",
+            [{**event, "id": str(uuid.uuid4()), "occurred": datetime.now(UTC).isoformat()}],
+        )
+
+    def states(self, flow):
+        found = self.post("/flow_runs/filter", {"flows": {"name": {"any_": [flow]}}}).json()
+        return sorted(each["state_name"] for each in found)
+
+    def finished(self, reason):
+        runs = self.machine.records.summaries()
+        return [each for each in runs if each.reason.startswith(reason) and each.tracking]
+
+
+@pytest.fixture(scope="module")
+def life(tmp_path_factory):
+    """One served machine's life, told once, since every start and run takes seconds."""
+    machine = Machine(tmp_path_factory.mktemp("served"))
+    served, seen = Served(machine), SimpleNamespace(machine=machine)
+    with http_server() as (hook, seen.notices):
+        machine.configure(
+            f'machine = "box"\nnotify.webhook = "{hook}"\n[serve]\nwatch = 2\nsettle = 1'
+        )
+        machine.configure('timezone = "Asia/Tokyo"\nnightly = ""\nweekly = ""\nhourly = ""')
+        machine("measure")
+        upgrade = machine.folder / "site/mujoco-99.0.dist-info"
+        upgrade.mkdir()
+        (upgrade / "METADATA").write_text("Metadata-Version: 2.1\nName: mujoco\nVersion: 99.0\n")
+        with served.serving() as (process, _):
+            seen.anonymous = httpx.post(
+                f"{served.url}/flow_runs/filter", trust_env=False
+            ).status_code
+            seen.second = machine("serve", "--port", free_port(), code=2).stderr
+            eventually(
+                lambda: (
+                    served.finished("changed") and served.states("rlperf-rerun") == ["Completed"]
+                )
+            )
+
+            machine.script("bandwidth", "3")
+            seen.failed = machine.json("trigger", "--reason", "new {{ driver }}", "--wait", code=1)
+
+            machine.script("bandwidth", "wait")
+            for number in range(3):
+                served.send({"reason": f"burst {number}"})
+            served.send({"only": ["../x; rm"], "config": "/etc/passwd"})
+            eventually((machine.folder / "waiting").exists)
+            process.send_signal(signal.SIGTERM)
+            process.wait(30)
+
+        (machine.folder / "go").touch()
+        config = machine.folder / "rlperf.toml"
+        config.write_text(config.read_text().replace('hourly = ""', 'hourly = "* * * * * */20"'))
+        with served.serving() as (_, output):
+            eventually(lambda: served.finished("hourly") and served.finished("burst"), 200)
+            eventually(lambda: "Rejected" in served.states("rlperf-rerun"))
+            seen.output, seen.reruns = output(), served.states("rlperf-rerun")
+    seen.finished = served.finished
+    return seen
+
+
+def test_the_server_is_behind_a_secret_that_only_the_user_can_read(life):
+    assert life.anonymous == 401
+    assert stat.S_IMODE((life.machine.home.prefect / "secret").stat().st_mode) == 0o600
+    assert "already running" in life.second
+
+
+def test_a_change_made_while_it_was_down_starts_exactly_one_rerun(life):
+    [rerun] = life.finished("changed")
+    record = life.machine.records.load(rerun.id)
+    assert [(change.fact, change.after) for change in record.changes] == [("mujoco", "99.0")]
+    assert record.last_good == life.machine.records.summaries()[0].id
+
+
+def test_trigger_waits_for_the_verdict(life):
+    assert life.failed["state"] == "Regression"
+    assert [each.verdict for each in life.finished("new {{ driver }}")] == ["fail"]
+
+
+def test_a_burst_is_one_rerun_which_survives_a_restart_and_a_bad_payload_is_rejected(life):
+    assert len(life.finished("burst")) == 1
+    assert life.reruns == ["Completed", "Completed", "Merged", "Merged", "Regression", "Rejected"]
+
+
+def test_a_schedule_fires_in_its_time_zone(life):
+    assert life.finished("hourly")[0].profile == "quick"
+    assert "JST" in life.output
+
+
+def test_a_failure_and_the_recovery_are_each_told_once(life):
+    assert [notice["subject"] for notice in life.notices] == [
+        "rlperf: box is failing",
+        "rlperf: box recovered",
+    ]
+    assert "probe.bandwidth lost 70%" in life.notices[0]["text"]
+    assert "/#/experiments/" in life.notices[0]["text"]
+
+
+def test_trigger_without_a_server_says_so(machine):
+    assert "no Prefect server" in machine("trigger", "--reason", "x", code=3).stderr
+    assert "only" in machine("trigger", "--reason", "x", "--only", "a/b", code=2).stderr
+
+
+def test_a_run_that_did_not_measure_the_fault_is_no_recovery(tmp_path):
+    home, history = Home(tmp_path), steady(H100)
+    assert Alerts(home, run(H100 | {"gpu0.h2d.pinned": 3}, history)).state == "failing"
+    assert Alerts(home, run({"cpu.memory": 10}, history)).state == "failing"
+    assert Alerts(home, run(H100, history)).state == "healthy"
+
+
+def test_a_busy_gpu_is_waited_for_and_then_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLPERF_LOCK", str(tmp_path / "lock"))
+    training = [fake_nvml.process(4_000_002, 9000)]
+    answers = iter([training, [], training])
+    fake_nvml.install(monkeypatch, [fake_nvml.card(ComputeRunningProcesses=lambda: next(answers))])
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    assert wait_for_idle_gpus(Home(tmp_path), 600) is None
+    assert wait_for_idle_gpus(Home(tmp_path), 0) == "gpu0 has pid 4000002 holding 9.0 GB"

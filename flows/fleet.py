@@ -23,7 +23,7 @@ _DEPLOYMENT = "fleet"
 
 
 def queues(pool: str, wanted: Sequence[str]) -> list[str]:
-    """The machines to ask. A worker makes its queue when it first starts."""
+    """The machines to ask: the pool's queues."""
     known: list[str] = []
     with api.connected() as client, suppress(ObjectNotFound):
         while page := client.read_work_queues(
@@ -33,8 +33,8 @@ def queues(pool: str, wanted: Sequence[str]) -> list[str]:
     known = sorted(set(known) - {"default"})
     if not known:
         raise RlperfError(
-            f"The work pool '{pool}' has no machines. On each, run: prefect worker start "
-            f"--type process --pool {pool} --work-queue NAME --limit 1"
+            f"The work pool '{pool}' has no machines. Add each with `prefect work-queue create "
+            f"NAME --pool {pool}`, and start a worker for that queue on it."
         )
     if unknown := [name for name in wanted if name not in known]:
         raise UsageError(f"The fleet has no machine '{unknown[0]}'. {suggest(unknown[0], known)}")
@@ -57,7 +57,8 @@ def _refreshed(client: SyncPrefectClient, runs: dict[str, FlowRun]) -> dict[str,
         name: UUID(run.state.message) if run.state and run.state.name == api.MERGED else run.id
         for name, run in runs.items()
     }
-    listed, found = list(ids.values()), {}
+    listed = list(ids.values())
+    found: dict[UUID, FlowRun] = {}
     for start in range(0, len(listed), api.PAGE):
         where = FlowRunFilter.model_validate({"id": {"any_": listed[start : start + api.PAGE]}})
         found |= {run.id: run for run in client.read_flow_runs(flow_run_filter=where)}

@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import httpx
 from mlflow import MlflowClient
 
 from driving import Machine, eventually
@@ -46,6 +47,14 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
         }.items():
             stack.enter_context(desk.background("--host", "127.0.0.1", command=command, name=name))
         eventually(lambda: answers(shared["PREFECT_API_URL"] + "/health"))
+        with httpx.Client(
+            base_url=shared["PREFECT_API_URL"], trust_env=False, timeout=60
+        ) as client:
+            client.post(
+                "/work_pools/", json={"name": "rlperf", "type": "process"}
+            ).raise_for_status()
+            for name in ("node-1", "node-2"):
+                client.post("/work_pools/rlperf/queues", json={"name": name}).raise_for_status()
         workers = {}
         for name, rate in (("node-1", "12.8"), ("node-2", "6.0")):
             home = tmp_path / name

@@ -121,11 +121,9 @@ def _lost_gpus(record: Record, history: History) -> Iterator[Finding]:
         d.kind == "reset" and good and d.at > good.started for _, d in history.decisions
     )
     now = len(record.hardware.gpus)
-    if good and not was_reset and not record.hardware.gpu_error and now < len(good.gpu_uuids):
+    if good and not was_reset and not record.hardware.gpu_error and now < len(good.gpus):
         # Only a warning: a container or a job may simply have been given fewer.
-        message = (
-            f"This machine shows {count(now, 'GPU')}, but run {good.id} had {len(good.gpu_uuids)}."
-        )
+        message = f"This machine shows {count(now, 'GPU')}, but run {good.id} had {len(good.gpus)}."
         yield Finding(kind="gpus", severity="warn", message=message)
 
 

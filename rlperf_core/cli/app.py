@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core import __version__
-from rlperf_core.cli import inspecting, judging, machine, running, unattended
+from rlperf_core.cli import exchange, inspecting, judging, machine, running, unattended
 from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
 
@@ -34,6 +34,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "compare": inspecting.compare,
     "history": judging.history,
     "check": judging.check,
+    "import": exchange.import_files,
+    "export": exchange.export,
     "ui": inspecting.ui,
     "serve": unattended.serve,
     "trigger": unattended.trigger,

@@ -58,7 +58,7 @@ def runs(
             f"{r.started:%Y-%m-%d %H:%M}",
             r.machine,
             r.profile,
-            r.verdict or "unfinished",
+            r.outcome,
             r.reason,
         )
         for r in found[:limit]

@@ -27,7 +27,7 @@ _BUSY_POLL_SECONDS = 15
 def unannounced_changes(home: Home, machine: str) -> list[Change]:
     """Against the last run, which is on disk, so a change across a reboot counts too."""
     records = Records(home)
-    runs = [run for run in records.summaries() if run.machine == machine and run.finished]
+    runs = [run for run in records.summaries() if run.machine == machine and run.verdict]
     if not runs:
         return []
     changes = differences(

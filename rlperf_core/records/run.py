@@ -11,6 +11,7 @@ from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.results import BenchmarkResult, Measurement
 
 FORMAT = 1
+IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
 
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
@@ -20,6 +21,11 @@ EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def outcome(verdict: RunVerdict | None, finished: datetime | None) -> str:
+    """The verdict, or why there is none."""
+    return verdict or (IMPORTED if finished else "unfinished")
 
 
 class Metric(Model):
@@ -112,6 +118,10 @@ class Record(Model):
     decisions: list[Decision] = []
     flow_run_id: str | None = None
     tracking: Tracking | None = None
+
+    @property
+    def outcome(self) -> str:
+        return outcome(self.verdict, self.finished)
 
     def benchmark(self, name: str | None) -> BenchmarkResult | None:
         return next((result for result in self.benchmarks if result.name == name), None)

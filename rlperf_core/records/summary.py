@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from rlperf_core.records.hardware import Hardware
-from rlperf_core.records.run import Decision, Record, RunVerdict, Tracking
+from rlperf_core.records.run import IMPORTED, Decision, Record, RunVerdict, Tracking, outcome
 
 
 class Entry(NamedTuple):
@@ -30,11 +30,16 @@ class Summary(BaseModel):
     host: str
     hostname: str | None
     named_by_default: bool
+    gpus: list[int]
     gpu_uuids: list[str]
     decisions: list[Decision]
     tracking: Tracking | None
     entries: dict[str, Entry]
     record_bytes: int = 0
+
+    @property
+    def outcome(self) -> str:
+        return outcome(self.verdict, self.finished)
 
     @classmethod
     def of(cls, record: Record) -> "Summary":
@@ -57,7 +62,8 @@ class Summary(BaseModel):
             **record.model_dump(include=set(cls.model_fields) & set(Record.model_fields)),
             host=host_signature(record.hardware),
             hostname=record.hardware.os.hostname,
-            named_by_default=not record.settings.get("machine"),
+            named_by_default=not record.settings.get("machine") and record.profile != IMPORTED,
+            gpus=[gpu.index for gpu in record.hardware.gpus],
             gpu_uuids=[gpu.uuid for gpu in record.hardware.gpus if gpu.uuid],
             entries=entries,
         )

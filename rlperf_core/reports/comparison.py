@@ -42,7 +42,7 @@ def comparison_report(
             r.machine,
             f"{r.started:%Y-%m-%d %H:%M}",
             r.profile,
-            r.verdict or "unfinished",
+            r.outcome,
             r.reason,
         )
         for label, r in zip(labels, records, strict=True)

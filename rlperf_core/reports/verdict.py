@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rlperf_core.analysis.wording import count, listing
-from rlperf_core.records.run import Finding, Record
+from rlperf_core.records.run import IMPORTED, Finding, Record
 from rlperf_core.reports.document import Block, Bullets, Code, Paragraph
 
 _FINDINGS_SHOWN = 5
@@ -13,6 +13,8 @@ _FINDINGS_SHOWN = 5
 def headline(record: Record) -> str:
     judged = [metric for metric in record.metrics.values() if metric.verdict]
     failed = [result.name for result in record.benchmarks if result.status == "failed"]
+    if record.outcome == IMPORTED:
+        return f"{count(len(judged), 'metric')} from another tool. Imports are not judged."
     if record.verdict is None:
         return (
             f"This run did not finish. It has {count(len(judged), 'metric')}, not yet judged; "
@@ -81,7 +83,7 @@ def _findings(findings: Sequence[Finding]) -> Iterator[Block]:
 
 
 def verdict_blocks(record: Record) -> list[Block]:
-    lead = (record.verdict or "unfinished").upper()
+    lead = record.outcome.upper()
     blocks: list[Block] = [Paragraph(headline(record), lead, record.verdict or "warn")]
     if record.analysis:
         blocks.append(Paragraph(" ".join(record.analysis)))

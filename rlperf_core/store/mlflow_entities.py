@@ -41,7 +41,7 @@ def tags(record: Record, description: str) -> list[RunTag]:
         "machine": record.machine,
         "profile": record.profile,
         "reason": record.reason,
-        "verdict": record.verdict,
+        "verdict": record.outcome,
         "gpu": gpu.name if gpu else "none",
         "driver": gpu.driver if gpu else None,
         "regression": "true" if record.verdict == "fail" else "false",

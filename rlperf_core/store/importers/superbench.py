@@ -1,0 +1,44 @@
+"""SuperBench's results: one JSON object for each node."""
+
+import json
+import re
+
+from rlperf_core.store.importers.found import Found, slug
+
+# Our name, and the factor to our unit. Its plain FP16 does not use tensor cores; ours does.
+_OURS = {
+    "gemm-flops/fp32": ("matmul.fp32", "TFLOP/s", 1e-3),
+    "gemm-flops/tf32_tc": ("matmul.tf32", "TFLOP/s", 1e-3),
+    "gemm-flops/bf16_tc": ("matmul.bf16", "TFLOP/s", 1e-3),
+    "gemm-flops/fp16_tc": ("matmul.fp16", "TFLOP/s", 1e-3),
+    "mem-bw/h2d": ("h2d.pinned", "GB/s", 1),
+    "mem-bw/d2h": ("d2h.pinned", "GB/s", 1),
+    "mem-bw/d2d": ("memory", "GB/s", 1),
+}
+_TIMES = re.compile(r"time|overhead|cost|_lat|matmul/")
+
+
+def parse(text: str) -> list[Found]:
+    if not text.lstrip().startswith("{") or not re.search(r'"node"\s*:', text):
+        return []
+    nodes = []
+    for line in filter(str.strip, text.splitlines()):
+        results = json.loads(line)
+        found = Found("SuperBench", machine=str(results.pop("node")))
+        for key, value in results.items():
+            _add(found, key.lower(), value)
+        nodes.append(found)
+    return nodes
+
+
+def _add(found: Found, key: str, value: object) -> None:
+    name, rank = match.groups() if (match := re.fullmatch(r"(.*):(\d+)", key)) else (key, None)
+    ours = _OURS.get(re.sub(r"(_mem)?_bw$|_flops$", "", name))
+    if name.endswith("/return_code"):
+        if value:
+            found.failures[slug(name.partition("/")[0])] = f"return code {value}"
+    elif ours and isinstance(value, int | float):
+        found.add(f"gpu{rank or 0}.{ours[0]}", value * ours[2], ours[1])
+    else:  # The file does not say their units.
+        parts = ["superbench", *map(slug, name.split("/")), *([f"rank{rank}"] if rank else [])]
+        found.add(".".join(parts), value, "", lower_is_better=bool(_TIMES.search(name)))

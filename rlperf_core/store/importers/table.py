@@ -1,0 +1,60 @@
+"""A CSV table: a run for each row."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from rlperf_core.analysis.table_check import Series
+from rlperf_core.store import cells
+from rlperf_core.store.importers.found import Found, slug
+from rlperf_core.store.tables import Sheet
+
+_UNITS = {
+    r"(gpu\d+|cpu)\.matmul\.\w+": "TFLOP/s",
+    r"gpu\d+(\.\w+)?\.(h2d|d2h)\.\w+|(gpu\d+|cpu)\.memory|disk\.(read|write)": "GB/s",
+    r"rl\.\w+(\.\w+)?\.(cpu|cuda)|mujoco\.\w+\.p\d+": "steps/s",
+    r"atari\.\w+": "frames/s",
+}
+_ALIASES = {
+    r"(fp32|tf32|bf16|fp16)(_math|_matmul|_tflops)?": r"gpu0.matmul.\1",
+    r"(h2d|d2h)(_pinned|_bandwidth)?": r"gpu0.\1.pinned",
+    r"(host_to_gpu_)?bandwidth": "gpu0.h2d.pinned",
+    r"disk_(read|write)": r"disk.\1",
+}
+
+
+def _ours(header: str, series: Series) -> tuple[str, str, float]:
+    """Our name, unit and factor, if the header names a metric of ours in a unit that converts."""
+    name = re.sub(r"\s*[(\[].*[)\]]", "", header).strip()
+    for alias, target in _ALIASES.items():
+        if match := re.fullmatch(alias, slug(name)):
+            name = match.expand(target)
+    for pattern, unit in _UNITS.items():
+        if re.fullmatch(pattern, name):
+            with suppress(cells.CellError):
+                return name, unit, cells.conversion(series.unit or unit, unit)
+    return f"imported.{slug(header)}", series.unit, 1.0
+
+
+def parse(sheet: Sheet) -> list[Found]:
+    labels = {name.lower(): values for name, values in sheet.labels.items()}
+
+    def label(row: int, *names: str) -> str | None:
+        return next((labels[name][row] for name in names if name in labels), None) or None
+
+    targets = {header: _ours(header, series) for header, series in sheet.columns.items()}
+    if len({name for name, _, _ in targets.values()}) < len(targets):
+        raise ValueError("two columns stand for the same metric; rename one")
+    runs = []
+    for row in range(len(next(iter(sheet.columns.values())).values)):
+        found = Found(
+            "table", machine=label(row, "machine", "host"), label=label(row, "reason", "run")
+        )
+        with suppress(ValueError):  # Only ISO dates: 01/02 could be either of two days.
+            when = datetime.fromisoformat(label(row, "started", "date", "timestamp") or "")
+            found.started = when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
+        for header, (name, unit, factor) in targets.items():
+            if (value := sheet.columns[header].values[row]) is not None:
+                found.add(name, value * factor, unit, sheet.columns[header].lower_is_better)
+        runs.append(found)
+    return runs

@@ -1,4 +1,4 @@
-"""The public Python API. docs/python.md describes it, and what else may be relied on."""
+"""The public Python API. docs/results.md describes it, and what else may be relied on."""
 
 import json
 import subprocess

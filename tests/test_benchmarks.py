@@ -73,7 +73,11 @@ def test_every_cpu_benchmark_keeps_the_contract(benchmark, context):
     assert_contract(benchmark, result)
     figures = result.measurements
     if f"{benchmark.name}.best" in figures:
-        assert figures[f"{benchmark.name}.best"].value >= figures[benchmark.name].value
+        gain = figures.get(f"{benchmark.name}.best.gain")
+        kept_the_rule = (
+            figures[f"{benchmark.name}.best"].settings == figures[benchmark.name].settings
+        )
+        assert gain.value > 1 if gain else kept_the_rule
         assert not figures[f"{benchmark.name}.best"].judged
     if benchmark.name == "atari.envpool_numa":
         assert figures[benchmark.name].settings["processes"] == 2

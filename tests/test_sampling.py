@@ -1,10 +1,12 @@
-from itertools import cycle
+from contextlib import contextmanager
+from itertools import count, cycle
 
 import pytest
 
 from rlperf_core.harness.parallel import doubling
-from rlperf_core.harness.sampling import Sampler, Sampling, Workload, interval
-from rlperf_core.harness.search import Search
+from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
+from rlperf_core.harness.search import climb
+from rlperf_core.records.results import Sample
 
 
 class Clock:
@@ -60,13 +62,19 @@ def test_a_sweep_grows_with_the_logarithm_of_the_cpus():
     assert len(doubling(256)) == 9
 
 
-def test_the_search_climbs_to_the_peak_and_respects_its_time():
-    clock = Clock(cycle([1]))
+@pytest.mark.parametrize(("seconds", "expected"), [(100, 6), (4, 4)])
+def test_the_search_climbs_while_the_machine_slows_and_respects_its_time(seconds, expected):
+    clock, ticks, open_now = Clock(cycle([1])), count(), set()
 
-    def probe(x):
+    @contextmanager
+    def prepare(x):
         clock.timer(None, 1)
-        return 100 - 10 * abs(x - 6)
+        open_now.add(x)
+        rate = 100 - 10 * abs(x - 6)
+        yield Windowed(
+            window=lambda _: Sample(work=rate * 0.995 ** next(ticks), seconds=1), check=None
+        )
+        open_now.remove(x)
 
-    moves = [lambda x: x - 1, lambda x: x + 1]
-    assert Search(probe, clock).climb(2, moves, seconds=100) == 6
-    assert Search(probe, clock).climb(2, moves, seconds=3) == 3
+    assert climb(2, [lambda x: x - 1, lambda x: x + 1], prepare, seconds, clock)[0] == expected
+    assert open_now == set()

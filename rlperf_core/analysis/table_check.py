@@ -40,8 +40,10 @@ def check(columns: Mapping[str, Series], overrides: Mapping[str, Override]) -> C
         # The first rows are taken on trust: one of them may be the outlier.
         trusted = max(5, len(above) - _REPLAYED_ROWS)
         history = above[:trusted]
+        # Where all values lie closer together than a failure, there is nothing to replay.
+        narrow = min(above, default=1) > (1 - limits.fail) * max(above, default=1) > 0
         for earlier in above[trusted:]:
-            if assess(history, earlier, limits, series.lower_is_better).verdict != "fail":
+            if narrow or assess(history, earlier, limits, series.lower_is_better).verdict != "fail":
                 history.append(earlier)
         metrics[name] = Metric(
             value=value, unit=series.unit, lower_is_better=series.lower_is_better

@@ -111,7 +111,7 @@ def _mujoco(full: bool) -> Iterator[Benchmark]:
 
 
 def _atari(full: bool) -> Iterator[Benchmark]:
-    search = 60 if full else 4
+    search = 60 if full else 5
     yield gym_vector.ForLoop(name="atari.forloop")
     yield gym_vector.Subprocess(name="atari.subprocess", search_seconds=search / 2)
     yield SampleFactory(name="atari.sample_factory", sweep=full)

@@ -12,7 +12,7 @@ from rlperf_core.harness.sampling import Sampler, Sampling, Workload, interval
 from rlperf_core.records.hardware import Link
 from rlperf_core.records.results import BenchmarkResult, Curve, Measurement
 
-# A search only ranks settings; its winner is measured again properly.
+# For the points of a sweep, which only show a curve's shape.
 PROBE = Sampling(warmup_seconds=0.1, block_seconds=0.08, min_seconds=0.4, max_seconds=0.4)
 
 

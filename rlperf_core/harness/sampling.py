@@ -96,7 +96,7 @@ class Sampler:
         self._prepared, self._policy, self._clock = prepared, policy, clock
         self._repeats = 1
 
-    def _take(self) -> Sample:
+    def take(self) -> Sample:
         job = self._prepared
         if isinstance(job, Windowed):
             return job.window(self._policy.block_seconds)
@@ -115,7 +115,7 @@ class Sampler:
         return warmups
 
     def _warm_block(self) -> Sample:
-        sample = self._take()
+        sample = self.take()
         wanted = self._repeats * self._policy.block_seconds / sample.seconds
         self._repeats = max(1, min(round(wanted), self._repeats * 10))
         return sample
@@ -123,7 +123,7 @@ class Sampler:
     def sample(self) -> tuple[list[Sample], StopReason]:
         samples, start = [], self._clock()
         while True:
-            samples.append(self._take())
+            samples.append(self.take())
             rates = [sample.rate for sample in samples]
             if reason := stop_reason(rates, self._clock() - start, self._policy):
                 return samples, reason

@@ -1,42 +1,62 @@
-"""Finding good settings with few probes."""
+"""Finding good settings with few trials, on a machine whose own speed will not hold still."""
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from statistics import median
+from typing import TypeVar
 
-from rlperf_core.harness.sampling import Clock
+from rlperf_core.harness.benchmark import Preparation
+from rlperf_core.harness.sampling import Clock, Sampler, Sampling, Windowed, Workload
 
 S = TypeVar("S", bound=Hashable)
 
-# A probe is short, so a smaller gain than this is as likely to be luck.
+_TURN = Sampling(warmup_seconds=0.0, block_seconds=0.04)
+_ROUNDS = 7
 _WORTHWHILE = 1.01
 
 
-class Search(Generic[S]):
-    """Remembers the rate of every setting that it has tried."""
+def duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> float:
+    """The challenger's rate over the champion's, from short turns that share their conditions."""
+    samplers = [Sampler(champion, _TURN), Sampler(challenger, _TURN)]
 
-    def __init__(self, probe: Callable[[S], float], clock: Clock = time.monotonic) -> None:
-        self.rates: dict[S, float] = {}
-        self._probe, self._clock = probe, clock
+    def turn(sampler: Sampler) -> float:
+        sampler.warm_up()  # Also uses up what an asynchronous pool finished during its pause.
+        return sampler.take().rate
 
-    def rate(self, setting: S) -> float:
-        if setting not in self.rates:
-            self.rates[setting] = self._probe(setting)
-        return self.rates[setting]
+    for sampler in samplers * 2:
+        sampler.warm_up()
+    return median(turn(samplers[1]) / turn(samplers[0]) for _ in range(_ROUNDS))
 
-    def climb(self, start: S, moves: Sequence[Callable[[S], S | None]], seconds: float) -> S:
-        """Repeat each move while it pays, until none does or the time is spent."""
-        deadline, best, moved = self._clock() + seconds, start, True
+
+def climb(
+    start: S,
+    moves: Sequence[Callable[[S], S | None]],
+    prepare: Callable[[S], Preparation],
+    seconds: float,
+    clock: Clock = time.monotonic,
+) -> tuple[S, dict[S, float]]:
+    """Repeat each move while it wins its duel, until none does or the time is spent.
+
+    Returns the winner, and the rate of every setting tried as a multiple of `start`'s.
+    """
+    deadline, best, gains = clock() + seconds, start, {start: 1.0}
+    if not moves or not seconds:
+        return best, gains
+    with ExitStack() as held:
+        champion, moved = held.enter_context(prepare(start)), True
         while moved:
             moved = False
             for move in moves:
-                while (candidate := move(best)) is not None:
-                    if self._clock() >= deadline:
-                        return best
-                    if self.rate(candidate) < self.rate(best) * _WORTHWHILE:
-                        break
-                    best, moved = candidate, True
-        return best
-
-    def best_of(self, settings: Iterable[S]) -> S:
-        return max(settings, key=self.rate)
+                while (candidate := move(best)) is not None and candidate not in gains:
+                    if clock() >= deadline:
+                        return best, gains
+                    with ExitStack() as trial:
+                        challenger = trial.enter_context(prepare(candidate))
+                        ratio = duel(champion, challenger)
+                        gains[candidate] = gains[best] * ratio
+                        if ratio >= _WORTHWHILE:
+                            held.close()
+                            held.push(trial.pop_all())
+                            best, champion, moved = candidate, challenger, True
+    return best, gains

@@ -179,12 +179,22 @@ def _engine_table(record: Record, labels: dict[str, str], unit: str) -> Table:
                     interval(record.metrics[best]),
                     how,
                     number(record.metrics[name].value),
+                    _cell(record, f"{name}.best.gain"),
                 )
             )
         elif result:
-            rows.append((label, "–", "", f"{result.status}: {result.reason}", ""))
+            rows.append((label, "–", "", f"{result.status}: {result.reason}", "", ""))
     return Table(
-        ("Engine", f"Highest {unit}", "Interval", "Settings", "By rule of thumb"), rows, "lrrlr"
+        (
+            "Engine",
+            f"Highest {unit}",
+            "Interval",
+            "Settings",
+            "By rule of thumb",
+            "Gain, taking turns",
+        ),
+        rows,
+        "lrrlrr",
     )
 
 

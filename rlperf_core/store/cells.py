@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # Each family's units, as multiples of its smallest common base.
 _TIME = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0}
@@ -43,15 +43,21 @@ class CellError(ValueError):
         self.row = row
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     digits: str
     factor: float
     exponent: str
     unit: str
 
 
+def _is_plain(text: str) -> bool:
+    """Nearly every cell is, and a large table has no time for patterns."""
+    return text.isascii() and text.replace(".", "", 1).isdecimal()
+
+
 def clean(text: str) -> str:
+    if _is_plain(text):
+        return text
     text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("\u2019", "'")
     text = (
         "".join(c for c in text if unicodedata.category(c) != "Cf") if not text.isascii() else text
@@ -64,6 +70,8 @@ def is_missing(text: str) -> bool:
 
 
 def split(text: str) -> Cell | None:
+    if _is_plain(text):
+        return Cell(text, 1, "", "")
     if not (match := _CELL.fullmatch(text)) or re.search(r"[.,]{2}|\.\d{1,2}\.", match[4]):
         return None
     bracket, sign, currency, digits, exponent, unit = match.groups()
@@ -91,6 +99,8 @@ def time_unit_in(text: str) -> str | None:
 
 def _decimal_mark(digits: str) -> str | None:
     """The mark that this number proves to be the decimal one, if it proves any."""
+    if "," not in digits and digits.count(".") == 1 and digits[-4:-3] != ".":
+        return "."
     marks: list[str] = re.findall(r"[.,]", digits)
     if len(set(marks)) == 2:
         return marks[-1]

@@ -15,6 +15,7 @@ from rlperf_core.files import read_user_text
 from rlperf_core.store import cells
 
 MAX_MB = 20
+_ROWS_FOR_STYLE = 200  # Enough to show which decimal mark a file uses.
 _LABEL = re.compile(
     r"|#|n[or]\.?|unnamed.*|(run|build|job|row|commit|test)([ _-]?(id|n[or]\.?|number|name"
     r"|#|index|date))?"
@@ -49,7 +50,7 @@ def read_table(
     texts = [[row[at] if at < len(row) else "" for _, row in body] for at in range(len(header))]
     parsed = [[cells.split(text) for text in column] for column in texts]
     numeric = [at for at, name in enumerate(header) if _is_metric(name, texts[at], parsed[at])]
-    marks = cells.proven_marks([cell for at in numeric for cell in parsed[at]])
+    marks = cells.proven_marks([cell for at in numeric for cell in parsed[at][:_ROWS_FOR_STYLE]])
     usual = (
         next(iter(marks)) if len(marks) == 1 else "." if delimiter == "," and not marks else None
     )

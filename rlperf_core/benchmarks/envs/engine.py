@@ -4,6 +4,8 @@ import itertools
 import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -12,8 +14,8 @@ from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, requi
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Workload
-from rlperf_core.harness.search import Search
-from rlperf_core.records.results import Curve, Point, Stage
+from rlperf_core.harness.search import climb, duel
+from rlperf_core.records.results import Curve, Measurement, Point, Stage
 
 FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
 # Beyond this, starting the environments takes longer than any run would sample them.
@@ -39,6 +41,11 @@ def larger_batch(setting: Setting) -> Setting | None:
     return _resized(setting, setting.batch * 2)
 
 
+def much_larger_batch(setting: Setting) -> Setting | None:
+    """Gains level off, and starting environments is slow, so the first step is a long one."""
+    return _resized(setting, setting.batch * 4) if setting.batch <= setting.workers else None
+
+
 def more_in_flight(setting: Setting) -> Setting | None:
     return _resized(setting, setting.batch, setting.envs // setting.batch + 1)
 
@@ -58,7 +65,7 @@ def fewer_workers(setting: Setting) -> Setting | None:
     return setting._replace(workers=workers) if workers else None
 
 
-THREAD_POOL_MOVES = (larger_batch, more_workers, fewer_workers)
+THREAD_POOL_MOVES = (much_larger_batch, more_workers, larger_batch, fewer_workers)
 ASYNC_MOVES = (*THREAD_POOL_MOVES, more_in_flight, fewer_in_flight)
 
 
@@ -75,7 +82,7 @@ class Engine(Benchmark):
     env: str = "Pong"
     atari: bool = True  # `env` is a game, played with the standard preprocessing.
     sweep: bool = True
-    search_seconds: float = Field(4.0, ge=0)
+    search_seconds: float = Field(5.0, ge=0)
 
     @abstractmethod
     def open(self, setting: Setting, context: Context) -> Preparation: ...
@@ -88,7 +95,7 @@ class Engine(Benchmark):
 
     def expected_seconds(self, context: Context) -> float:
         points = len(doubling(context.hardware.cpu.usable)) - 1
-        searching = self.search_seconds + 3 if self.moves and self.search_seconds else 0
+        searching = self.search_seconds + 6 if self.moves and self.search_seconds else 0
         return super().expected_seconds(context) + (1.2 * points + searching) * self.sweep
 
     def measure(self, meter: Meter) -> None:
@@ -96,22 +103,29 @@ class Engine(Benchmark):
         fixed = meter.measure("", self.prepare("", context))
         if not self.sweep:
             return
-        search: Search[Setting] = Search(lambda setting: meter.probe(self.open(setting, context)))
-        sweep = [self.rule_of_thumb(count) for count in doubling(context.hardware.cpu.usable)]
-        search.rates[sweep[-1]] = fixed.value
-        winner = search.climb(search.best_of(sweep), self.moves, self.search_seconds)
-        tried = {
-            setting: Point(x=setting.workers, y=rate, settings=setting._asdict())
-            for setting, rate in search.rates.items()
-        }
-        meter.add("sweep", Curve(x="workers", unit=self.unit, points=[tried[s] for s in sweep]))
-        probes = [point.model_copy(update={"x": n}) for n, point in enumerate(tried.values())]
-        meter.add("search", Curve(x="probe", unit=self.unit, points=probes))
-        # The luckiest of many probes reads high, so the winner has to show its rate again.
-        if winner != sweep[-1]:
-            again = meter.measure("best", self.open(winner, context), judged=False)
-            if again.value > fixed.value:
-                return
+        *fewer, thumb = map(self.rule_of_thumb, doubling(context.hardware.cpu.usable))
+        sweep = {setting: meter.probe(self.open(setting, context)) for setting in fewer}
+        sweep[thumb] = fixed.value
+        points = [Point(x=s.workers, y=rate, settings=s._asdict()) for s, rate in sweep.items()]
+        meter.add("sweep", Curve(x="workers", unit=self.unit, points=points))
+
+        start = max(sweep, key=sweep.__getitem__)
+        winner, gains = climb(
+            start, self.moves, partial(self.open, context=context), self.search_seconds
+        )
+        points = [
+            Point(x=n, y=gain, settings=s._asdict()) for n, (s, gain) in enumerate(gains.items())
+        ]
+        meter.add("search", Curve(x="trial", unit="×", points=points))
+        # The luckiest of many trials reads high, so the winner has to prove itself afresh.
+        if winner != thumb:
+            with self.open(winner, context) as best:
+                with self.open(thumb, context) as usual:
+                    gain = duel(usual, best)
+                if gain > 1:
+                    meter.measure("best", nullcontext(best), judged=False)
+                    meter.add("best.gain", Measurement(value=gain, unit="×"))
+                    return
         meter.add("best", fixed.model_copy(update={"judged": False}))
 
     def workload(

@@ -3,6 +3,7 @@
 It is deliberately not optimised, because its rate has to compare with published ones.
 """
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
@@ -36,6 +37,7 @@ class ReferencePpo:
         self.envs = real_cartpoles(ENVS)
         self.seen = self._tensor(self.envs.reset(seed=seed)[0])
         self.iterations = 0
+        self.divergence = self.clipped_share = 0.0
         self.loss = torch.zeros(())
 
     def _tensor(self, array: object) -> Tensor:
@@ -52,7 +54,7 @@ class ReferencePpo:
         self.iterations += 1
         batch = self._collect()
         for _ in range(EPOCHS):
-            for rows in torch.randperm(BATCH).chunk(MINIBATCHES):
+            for rows in np.random.permutation(BATCH).reshape(MINIBATCHES, -1):
                 self._update(*(column[rows] for column in batch))
 
     @torch.no_grad()
@@ -89,6 +91,9 @@ class ReferencePpo:
         target = old_value + advantage
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         ratio = (log_prob - old_log_prob).exp()
+        with torch.no_grad():  # What people log, at the price of a read-back for each minibatch.
+            self.divergence = float((ratio - 1 - ratio.log()).mean())
+            self.clipped_share = float(((ratio - 1).abs() > CLIP).float().mean())
         gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
         cautious_value = old_value + (value - old_value).clamp(-CLIP, CLIP)
         miss = torch.maximum((value - target).square(), (cautious_value - target).square())

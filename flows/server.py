@@ -109,6 +109,7 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
         **os.environ,
         **{_SERVICE.format(name): "false" for name in unneeded},
         "PREFECT_SERVER_API_AUTH_STRING": _secret(home),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(lasting),
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",

@@ -92,7 +92,7 @@ def test_a_confirmed_failure_makes_rl_suspect_and_lasts_until_it_is_accepted():
         history.append(run(slow, history, again={PINNED: 38}))
         assert history[-1].verdict == "fail"
     assert history[-1].metrics[PPO].suspect
-    assert "RL throughput did not move" in history[-1].analysis[-1]
+    assert "RL throughput shows no clear loss" in history[-1].analysis[-1]
     history[-1].decisions.append(Decision(kind="accept", reason="a cheaper slot"))
     assert run(slow, history).metrics[PINNED].verdict == "ok"
     history[-1].decisions.append(Decision(kind="reset", reason="start again"))

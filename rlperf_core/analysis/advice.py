@@ -121,7 +121,8 @@ def _workers(record: Record, total_steps: int, individuals: int) -> Iterator[Adv
 
 def highest(record: Record, benchmark: str) -> str | None:
     """The metric that holds an engine's highest rate."""
-    return next((name for name in (f"{benchmark}.best", benchmark) if name in record.metrics), None)
+    names = [name for name in (f"{benchmark}.best", benchmark) if name in record.metrics]
+    return max(names, key=lambda name: record.metrics[name].value, default=None)
 
 
 def _engine_rates(record: Record) -> list[tuple[float, str, str]]:

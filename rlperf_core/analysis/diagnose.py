@@ -74,10 +74,7 @@ def overall(metrics: Mapping[str, Metric]) -> Iterator[str]:
     ]:
         yield f"RL throughput fell with it: {listing(fell_too, 3)}."
     elif changes := [-losses[name] for name in rl if name in losses]:
-        span = listing(list(dict.fromkeys(f"{pick(changes):+.0%}" for pick in (min, max))))
-        yield (
-            "RL throughput did not move with it beyond its noise "
-            f"({span.replace(' and ', ' to ')})."
-        )
+        span = " to ".join(dict.fromkeys(f"{pick(changes):+.0%}" for pick in (min, max)))
+        yield f"RL throughput shows no clear loss: it moved by {span}, which is within its noise."
     else:
         yield "RL throughput has no baseline yet, so whether it moved is unknown."

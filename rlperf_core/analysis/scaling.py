@@ -102,7 +102,7 @@ def limit(record: Record, benchmark: str) -> tuple[str, str]:
         f"{memory:.0%}"
     )
     one, many = (record.measurement(f"{benchmark}.p{k}") for k in (1, n))
-    overlap = one and many and one.low and many.high and many.high >= n * one.low
+    overlap = one and many and one.low and many.high and many.high >= _HEALTHY * n * one.low
     if overlap or max(compute, memory) > 1.15:
         return "noise", f"The machine's speed varied too much to name a limit: {seen}."
     if compute < _HEALTHY and compute <= own + _SAME:

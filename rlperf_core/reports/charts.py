@@ -37,7 +37,7 @@ def _short(value: float, _position: object) -> str:
 def data_uri(chart: Chart) -> str:
     with rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
         figure = Figure(figsize=(4.6, 3.3))
-        axes = figure.add_axes((0.14, 0.15, 0.83, 0.82))
+        axes = figure.add_axes((0.18, 0.15, 0.79, 0.82))
         looks = cycle(_LOOKS)
         for line in chart.lines:
             colour, marker, dash = ("#888888", "", ":") if line.is_guide else next(looks)

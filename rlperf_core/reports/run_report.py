@@ -76,18 +76,18 @@ def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Bl
     rows = [
         (
             name,
-            tables.baseline(m),
-            quantity(m.value, m.unit),
-            "" if m.recheck is None else number(m.recheck),
-            tables.change(m),
             m.verdict or "",
+            tables.change(m),
+            quantity(m.value, m.unit),
+            tables.baseline(m),
+            "" if m.recheck is None else number(m.recheck),
             m.note or impact(m),
         )
         for name in order
         for m in [compared[name]]
     ]
     yield Table(
-        ("Metric", "Baseline", "This run", "Again", "Change", "Verdict", "Impact"), rows, "lrrrr"
+        ("Metric", "Verdict", "Change", "This run", "Baseline", "Again", "Impact"), rows, "llrrrr"
     )
     for name in order[:_CHARTED_METRICS]:
         result = record.result_of(name)
@@ -152,7 +152,7 @@ def _method(record: Record) -> Iterator[Block]:
                 )
             )
     yield Table(
-        ("Benchmark", "Status", "Threads", "Samples", "Stopped by", "Tries", "Time"),
+        ("Benchmark", "Status", "Math threads", "Samples", "Stopped by", "Tries", "Time"),
         rows,
         "llrrlrr",
     )

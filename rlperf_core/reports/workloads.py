@@ -40,17 +40,17 @@ def low_level(record: Record) -> Iterator[Block]:
             rows.append(
                 (
                     name,
+                    metric.verdict,
                     _cell(record, name),
                     interval(metric),
                     _cell(record, f"{name}.seconds"),
                     share,
-                    metric.verdict,
                 )
             )
     yield Table(
-        ("Metric", "Median", "Interval", "Per product", "Against its limit", "Verdict"),
+        ("Metric", "Verdict", "Median", "Interval", "Per product", "Against its limit"),
         rows,
-        "lrrr",
+        "llrrr",
     )
 
 
@@ -168,7 +168,7 @@ def _engine_table(record: Record, labels: dict[str, str], unit: str) -> Table:
         best, result = highest(record, name), record.benchmark(name)
         if best and (figure := record.measurement(best)):
             how = (
-                "{workers} workers, {envs} envs, batch {batch}".format_map(figure.settings)
+                "workers {workers}, envs {envs}, batch {batch}".format_map(figure.settings)
                 if "batch" in figure.settings
                 else ""
             )
@@ -179,7 +179,7 @@ def _engine_table(record: Record, labels: dict[str, str], unit: str) -> Table:
                     interval(record.metrics[best]),
                     how,
                     number(record.metrics[name].value),
-                    _cell(record, f"{name}.best.gain"),
+                    _cell(record, f"{best}.gain"),
                 )
             )
         elif result:

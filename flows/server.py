@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
 
@@ -96,12 +95,7 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
 
     A lasting one has the UI and the scheduler, and other commands with this home find it.
     """
-    try:
-        port = free_port(port)
-    except OSError as error:
-        raise UsageError(
-            f"Port {port} cannot be used ({error.strerror}). Pick another with --port."
-        ) from error
+    port = free_port(port)
     url, log = f"http://127.0.0.1:{port}/api", home.logs / "prefect-server.log"
     _point_at(home, url)
     unneeded = _NEVER_NEEDED if lasting else _NEVER_NEEDED + _ONLY_FOR_SERVE

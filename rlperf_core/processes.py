@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from rlperf_core.errors import RlperfError
+from rlperf_core.errors import RlperfError, UsageError
 
 # Reads a pipe that only the owner holds. End of file without a line means that the owner was
 # killed outright, which no handler in the owner can see.
@@ -72,10 +72,15 @@ def _end(process: "subprocess.Popen[bytes]", grace: float) -> None:
 
 
 def free_port(wanted: int = 0) -> int:
-    """`wanted`, or any free loopback port for 0. Raises OSError if it is taken."""
+    """`wanted`, or any free loopback port for 0."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.bind(("127.0.0.1", wanted))
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError as error:
+            raise UsageError(
+                f"Port {wanted} cannot be used ({error.strerror}). Pick another with --port."
+            ) from error
         return int(probe.getsockname()[1])
 
 

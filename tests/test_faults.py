@@ -165,3 +165,26 @@ def test_a_cpu_hog_is_flagged_as_the_cause_and_kept_out_of_the_baseline(machine)
     assert (record.verdict, finding.kind) == ("warn", "contention")
     assert any(cause.kind.startswith("cpu_") for cause in finding.causes)
     assert machine.json("baseline", "show")["metrics"] == {}
+
+
+def test_a_full_disk_keeps_what_was_measured_and_the_run_resumes(machine):
+    disk = machine.home.root
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=1m", "test", disk], capture_output=True
+    ).returncode:
+        pytest.skip("this user cannot mount a small file system")
+    try:
+        machine.script("work", "wait")
+        with machine.background("measure") as (process, output):
+            eventually((machine.folder / "waiting").exists)
+            with pytest.raises(OSError, match="No space"):
+                (disk / "filler").write_bytes(bytes(2**20))
+            (machine.folder / "go").touch()
+            assert process.wait(60) == 3
+        assert "No space left on device" in output()
+        assert list(machine.records.find("latest").metrics) == ["probe.bandwidth"]
+        (disk / "filler").unlink()
+        assert machine.json("measure", "--resume")["verdict"] == "pass"
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)

@@ -2,7 +2,7 @@ import pytest
 
 from builders import H100, gpu, link, results, run, steady
 from rlperf_core.analysis.diagnose import diagnose
-from rlperf_core.analysis.judge import unconfirmed
+from rlperf_core.analysis.judge import unconfirmed, verdict_of
 from rlperf_core.records.hardware import Cpu
 from rlperf_core.records.run import Decision
 
@@ -185,3 +185,27 @@ def test_the_analysis_says_when_rl_fell_too():
 )
 def test_only_a_clear_shortfall_against_the_listing_fails(claims, verdict):
     assert run(H100, expect=claims).verdict == verdict
+
+
+def test_one_dead_gpu_of_several_is_an_error():
+    record = run(H100)
+    record.hardware.gpu_error = "GPU 1 does not answer."
+    assert verdict_of(record) == "error"
+
+
+def test_other_slots_hosts_and_cards_lend_no_false_alarm():
+    elsewhere = steady(H100, machine="other")
+    old_slot = [gpu(load=(3, 8), best=(3, 16))]
+    assert run({PINNED: 6.2, "gpu0.h2d.pageable": 2}, elsewhere, old_slot).findings == []
+    assert run({PINNED: 20}, elsewhere).metrics[PINNED].borrowed
+    assert run({PPO: 400}, steady(H100), [gpu(name="A smaller card")]).metrics[PPO].verdict == "new"
+
+
+def test_accepting_silences_a_health_check_until_the_figure_falls_again():
+    low = run({PINNED: 20})
+    low.decisions.append(Decision(kind="accept", reason="a hidden Gen4 hop"))
+    assert [r.verdict for r in (low, run({PINNED: 20}, [low]), run({PINNED: 12}, [low]))] == [
+        "fail",
+        "pass",
+        "fail",
+    ]

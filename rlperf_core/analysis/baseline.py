@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.run import IMPORTED, Decision
 from rlperf_core.records.summary import Summary
 
@@ -22,7 +23,7 @@ class History:
             key=lambda pair: pair[1].at,
         )
 
-    def baseline(self, metric: str, key: str) -> list[float]:
+    def baseline(self, metric: str, key: str, gpu: Gpu | None = None) -> list[float]:
         """This machine's comparable, sound values since the latest decision on the metric."""
         start = 0
         accepted: list[float] = []
@@ -34,19 +35,36 @@ class History:
             elif entry and (entry.key == key or entry.key.startswith(IMPORTED)):
                 start, accepted = at + 1, [entry.value]
         entries = (run.entries.get(metric) for run in self.runs[start:])
+        # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
+        model = gpu.model if gpu and not metric.startswith("gpu") else None
         return accepted + [
-            entry.value for entry in entries if entry and entry.key == key and entry.sound
+            entry.value
+            for entry in entries
+            if entry and entry.key == key and entry.sound and model in (None, entry.gpu)
         ]
 
-    def borrowed(self, metric: str, key: str, gpu: str | None) -> list[float]:
+    def is_accepted(self, metric: str) -> bool:
+        bearing = [
+            d.kind
+            for at, d in self.decisions
+            if d.kind == "reset" or metric in self.runs[at].entries
+        ]
+        return bearing[-1:] == ["accept"]
+
+    def borrowed(self, metric: str, key: str, gpu: Gpu) -> list[float]:
         """Recent values of a `gpuN.` metric from other machines with the same GPU model."""
-        if not gpu or not (name := re.fullmatch(r"gpu\d+(\..*)", metric)):
+        name = re.fullmatch(r"gpu\d+(\..*)", metric)
+        # These depend more on the host than on the card.
+        if not name or not gpu.model or "pageable" in metric or "during_rl" in metric:
             return []
+        # A healthy card in an older or narrower slot is no slower than it should be.
+        link = gpu.pcie.wired if metric.endswith(".pinned") else None
         values: defaultdict[str, list[float]] = defaultdict(list)
         for run in self._others:
-            for index in run.gpus:
+            for index, their_link in run.gpus.items():
                 entry = run.entries.get(f"gpu{index}{name[1]}")
-                if entry and entry.sound and (entry.key, entry.gpu) == (key, gpu):
+                alike = not link or not their_link or link == their_link
+                if entry and entry.sound and alike and (entry.key, entry.gpu) == (key, gpu.model):
                     values[run.machine].append(entry.value)
         return [value for own in values.values() for value in own[-_BORROWED_PER_MACHINE:]]
 

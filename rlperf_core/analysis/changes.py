@@ -29,7 +29,7 @@ def facts(hardware: Hardware, software: Mapping[str, str]) -> dict[str, str]:
         "GPUs": len(gpus),
     }
     for gpu in gpus:
-        found[f"gpu{gpu.index}"] = f"{gpu.mig_name or gpu.name} ({(gpu.uuid or '?')[:12]})"
+        found[f"gpu{gpu.index}"] = f"{gpu.model} ({(gpu.uuid or '?')[:12]})"
         found[f"gpu{gpu.index} link capability"] = gpu.pcie.max
         # A laptop moves its limit by itself, above the default; only a lowered one is a setting.
         limits = [w for w in (gpu.power_limit_w, gpu.default_power_limit_w) if w]

@@ -59,7 +59,7 @@ def claims(record: Record, expect: Expect) -> Iterator[Claim]:
     hardware = record.hardware
     gpus = hardware.visible_gpus
     if expect.gpu:
-        names = sorted({gpu.mig_name or gpu.name or "unknown" for gpu in gpus})
+        names = sorted({gpu.model or "unknown" for gpu in gpus})
         agree = bool(names) and all(same_model(expect.gpu, name) for name in names)
         found = ", ".join(names) or "no GPU"
         yield Claim("GPU model", expect.gpu, found, "ok" if agree else "short", "the same model")

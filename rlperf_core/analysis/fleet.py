@@ -30,7 +30,7 @@ class Member(BaseModel):
     def of(cls, record: Record, summary: str) -> "Member":
         cpu, names = (
             record.hardware.cpu,
-            [g.mig_name or g.name or "GPU" for g in record.hardware.visible_gpus],
+            [g.model or "GPU" for g in record.hardware.visible_gpus],
         )
         parts = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
         return cls(

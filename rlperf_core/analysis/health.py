@@ -81,7 +81,7 @@ def _siblings(record: Record) -> Iterator[Finding]:
         if match and metric.verdict and (gpu := limits.gpu_of(record, name)):
             # Boards often give some slots fewer lanes, so copies compare only over equal paths.
             path = limits.limit_of(record, name) if name.endswith("pinned") else None
-            groups[match[1], gpu.mig_name or gpu.name, path].append(name)
+            groups[match[1], gpu.model, path].append(name)
     for names in groups.values():
         for name in names:
             if others := [record.metrics[other].value for other in names if other != name]:

@@ -23,7 +23,18 @@ def judge(record: Record, history: History, overrides: Overrides, expect: Expect
     def findings_of(view: Record) -> list[Finding]:
         assessments = dict(_assessments(view, history, overrides))
         regressions = apply_assessments(view.metrics, assessments)
-        return [*regressions, *health_findings(view), *shortfalls(view, expect)]
+        # A figure that is low for its hardware stops being news once someone has accepted it.
+        accepted = {
+            n
+            for n, m in view.metrics.items()
+            if m.verdict in ("ok", "improved") and history.is_accepted(n)
+        }
+        health = [
+            f
+            for f in health_findings(view)
+            if f.kind == "contention" or not accepted.issuperset(f.metrics)
+        ]
+        return [*regressions, *health, *shortfalls(view, expect)]
 
     for metric in record.metrics.values():
         metric.suspect = metric.note = metric.recheck = None
@@ -40,7 +51,9 @@ def verdict_of(record: Record) -> RunVerdict:
         return "fail"
     main = {result.name for result in record.benchmarks}
     results = [*record.benchmarks, *(again for again in record.rechecks if again.name in main)]
-    if any(result.status == "failed" for result in results):
+    # One dead GPU of several has no benchmark of its own that could fail.
+    dead_gpu = record.hardware.gpu_error and any(result.gpu is not None for result in results)
+    if dead_gpu or any(result.status == "failed" for result in results):
         return "error"
     return "warn" if severities else "pass"
 
@@ -68,12 +81,9 @@ def _assessments(
             if figure.low is not None and figure.high is not None:
                 own_noise = (figure.high - figure.low) / 4 / figure.value
                 limits = replace(limits, noise=max(limits.noise, own_noise))
-            values, gpu = history.baseline(name, result.key), gpu_of(record, name)
-            lent = (
-                []
-                if values or not gpu
-                else history.borrowed(name, result.key, gpu.mig_name or gpu.name)
-            )
+            gpu = gpu_of(record, name)
+            values = history.baseline(name, result.key, gpu)
+            lent = [] if values or not gpu else history.borrowed(name, result.key, gpu)
             record.metrics[name].borrowed = bool(lent)
             if not lent:
                 yield name, assess(values, figure.value, limits, figure.lower_is_better)

@@ -69,6 +69,7 @@ def _tuned_mappo(name: str, gpu: Gpu | None, usable: int, full: bool) -> Marl:
         frames=envs * 100,
         minibatch=envs * 100 // minibatches,
         learning_rate=3e-4,
+        whole_episodes=True,
         iterations=12 if full else 2,
         must_improve=full,
     )

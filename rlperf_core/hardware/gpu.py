@@ -72,10 +72,11 @@ def _through_nvml(on_bus: list[str]) -> tuple[list[Gpu], str | None]:
             f"the driver, or start the container with --gpus all. {_WITHOUT_GPU}"
         )
     try:
-        gpus, problem = [], None
+        gpus: list[Gpu] = []
+        problem = None
         for index in range(ask("DeviceGetCount") or 0):
             try:
-                gpus.append(_describe(index, pynvml.nvmlDeviceGetHandleByIndex(index)))
+                gpus.append(_describe(index, len(gpus), pynvml.nvmlDeviceGetHandleByIndex(index)))
             except pynvml.NVMLError as error:
                 if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # It is another job's GPU.
                     problem = (
@@ -116,13 +117,15 @@ def _mig_slice(index: int, uuid: str | None, handle: Any) -> Any:
     return None
 
 
-def _describe(index: int, handle: Any) -> Gpu:
+def _describe(index: int, position: int, handle: Any) -> Gpu:
+    """`position` counts only the GPUs that this process may open, as CUDA's numbers do."""
     uuid = ask("DeviceGetUUID", handle)
-    part = _mig_slice(index, uuid, handle)
+    part = _mig_slice(position, uuid, handle)
     memory = ask("DeviceGetMemoryInfo", handle if part is None else part)
     address = ask("DeviceGetPciInfo", handle)
     cuda = ask("SystemGetCudaDriverVersion")
     capability = ask("DeviceGetCudaComputeCapability", handle)
+    mode = ask("DeviceGetComputeMode", handle)
     return Gpu(
         index=index,
         name=ask("DeviceGetName", handle),
@@ -130,7 +133,7 @@ def _describe(index: int, handle: Any) -> Gpu:
         bus_id=f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.0"
         if address
         else None,
-        visible=part is not None or _is_wanted(index, uuid),
+        visible=part is not None or _is_wanted(position, uuid),
         mig_uuid=None if part is None else ask("DeviceGetUUID", part),
         mig_name=None if part is None else ask("DeviceGetName", part),
         vram_gb=gigabytes(memory.total) if memory else None,
@@ -141,5 +144,6 @@ def _describe(index: int, handle: Any) -> Gpu:
         memory_max_mhz=ask("DeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_MEM),
         power_limit_w=watts(ask("DeviceGetEnforcedPowerLimit", handle)),
         default_power_limit_w=watts(ask("DeviceGetPowerManagementDefaultLimit", handle)),
+        exclusive=None if mode is None else mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         pcie=Pcie(current=read_link(handle), max=read_link(handle, "Max")),
     )

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -71,17 +72,22 @@ class Recorder:
         """Add what the GPU did while `figure` was sampled to its conditions."""
         if self._handle is None or figure.window is None:
             return
-        start, end = figure.window
+        (start, end), times = figure.window, self.telemetry.seconds
 
-        def during(name: str) -> list[float]:
-            pairs = zip(self.telemetry.seconds, self.telemetry.series.get(name, []), strict=False)
-            return [value for at, value in pairs if start <= at <= end and value is not None]
+        def during(name: str, around: bool = False) -> list[float]:
+            """Where readings are too sparse to fall into the window, those on either side count."""
+            first, last = bisect_left(times, start), bisect_right(times, end)
+            if around or first == last:
+                first, last = max(0, first - 1), last + 1
+            return [v for v in self.telemetry.series.get(name, [])[first:last] if v is not None]
 
         state = figure.conditions = figure.conditions or Conditions()
         state.sm_mhz = median(clocks) if (clocks := during("sm_mhz")) else None
         state.power_w = median(power) if (power := during("power_w")) else None
         state.temperature_c = max(during("temperature_c"), default=None)
-        state.replays = int(replays[-1] - replays[0]) if (replays := during("replays")) else None
+        state.replays = (
+            int(replays[-1] - replays[0]) if (replays := during("replays", around=True)) else None
+        )
         masks = during("throttle_mask")
         seen = Counter(
             name

@@ -96,6 +96,9 @@ def _attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[Be
         result.measurements, result.curves = produced.measurements, produced.curves
     for figure in result.measurements.values():
         recorder.annotate(figure)
+        gpu = context.hardware.gpu(benchmark.gpu)
+        if gpu and gpu.mig_uuid and figure.conditions:
+            figure.conditions.gpu_others = []  # Jobs on other slices take nothing from ours.
     if code == 0 and (context.scratch / "done").exists():
         result.status = "ok"
     else:

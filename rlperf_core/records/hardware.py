@@ -83,6 +83,12 @@ class Pcie(Model):
     slot: Link | None = None
     bridge: Link | None = None  # The narrowest hop between the slot and the CPU.
 
+    @property
+    def wired(self) -> Link | None:
+        """What this card can have in this machine: its best generation, on the lanes in use."""
+        link = self.under_load or self.current or self.max
+        return Link(gen=self.max.gen, width=link.width) if self.max and link else None
+
 
 class Gpu(Model):
     index: int
@@ -101,7 +107,12 @@ class Gpu(Model):
     power_limit_w: float | None = None
     default_power_limit_w: float | None = None
     numa_node: int | None = None
+    exclusive: bool | None = None  # Its compute mode admits one process at a time.
     pcie: Pcie = Field(default_factory=Pcie)
+
+    @property
+    def model(self) -> str | None:
+        return self.mig_name or self.name
 
 
 class Hardware(Model):

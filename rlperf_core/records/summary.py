@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.hardware import Hardware, Link
 from rlperf_core.records.run import IMPORTED, Decision, Record, RunVerdict, Tracking, outcome
 
 
@@ -30,7 +30,7 @@ class Summary(BaseModel):
     host: str
     hostname: str | None
     named_by_default: bool
-    gpus: list[int]
+    gpus: dict[int, Link | None]
     gpu_uuids: list[str]
     decisions: list[Decision]
     tracking: Tracking | None
@@ -55,7 +55,7 @@ class Summary(BaseModel):
                     result.key,
                     metric.verdict,
                     sound=metric.verdict != "fail" and not metric.suspect,
-                    gpu=(gpu.mig_name or gpu.name) if gpu else None,
+                    gpu=gpu.model if gpu else None,
                     lower_is_better=metric.lower_is_better,
                 )
         return cls(
@@ -63,7 +63,7 @@ class Summary(BaseModel):
             host=host_signature(record.hardware),
             hostname=record.hardware.os.hostname,
             named_by_default=not record.settings.get("machine") and record.profile != IMPORTED,
-            gpus=[gpu.index for gpu in record.hardware.gpus],
+            gpus={gpu.index: gpu.pcie.wired for gpu in record.hardware.gpus},
             gpu_uuids=[gpu.uuid for gpu in record.hardware.gpus if gpu.uuid],
             entries=entries,
         )

@@ -53,7 +53,7 @@ def _gpu_rows(gpu: Gpu) -> Iterator[tuple[str, str]]:
     yield (
         name,
         _known(
-            (gpu.mig_name or gpu.name, "{}"),
+            (gpu.model, "{}"),
             (gpu.vram_gb, "{} GB"),
             (gpu.bus_id, "at {}"),
             (not gpu.visible, "hidden by CUDA_VISIBLE_DEVICES"),

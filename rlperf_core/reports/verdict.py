@@ -20,6 +20,8 @@ def headline(record: Record) -> str:
             f"This run did not finish. It has {count(len(judged), 'metric')}, not yet judged; "
             "`rlperf run --resume` completes it."
         )
+    if record.verdict == "error" and record.hardware.gpu_error and not failed:
+        return record.hardware.gpu_error
     if record.verdict == "error":
         return f"{listing(failed) or 'A second measurement'} could not run."
     if record.findings:

@@ -6,7 +6,6 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
@@ -29,12 +28,7 @@ def serving(
     home: Home, port: int, experiment: str
 ) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
     """Yields the address of the runs table. Runs that are not in MLflow yet are published first."""
-    try:
-        port = free_port(port)
-    except OSError as error:
-        raise UsageError(
-            f"Port {port} cannot be used ({error.strerror}). Pick another with --port."
-        ) from error
+    port = free_port(port)
     home.prepare()
     sync(home, Request(experiment=experiment))
     opt_out_of_telemetry()

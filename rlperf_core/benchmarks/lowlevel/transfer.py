@@ -85,6 +85,10 @@ class TransferDuringTraining(Transfer):
     stage: Stage = "rl"
     pageable: bool = False
 
+    def skip_reason(self, context: Context) -> str | None:
+        gpu = context.hardware.gpu(self.gpu)
+        return "the GPU's compute mode admits only one process" if gpu and gpu.exclusive else None
+
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:
         import multiprocessing

@@ -31,6 +31,7 @@ class Marl(Benchmark):
     passes: int = Field(45, ge=1)
     learning_rate: float = Field(5e-5, gt=0)
     experiment: dict[str, Any] = {}  # Any other field of BenchMARL's ExperimentConfig.
+    whole_episodes: bool = False  # For VMAS: no episode ends before its time limit.
     iterations: int = Field(2, ge=1)
     must_improve: bool = False
 
@@ -56,7 +57,13 @@ class Marl(Benchmark):
         }
         device = open_device(self, context)
         return experiment.start(
-            self.algorithm, self.task, settings, self.seed, device, context.scratch
+            self.algorithm,
+            self.task,
+            settings,
+            self.seed,
+            device,
+            context.scratch,
+            self.whole_episodes,
         )
 
     @contextmanager

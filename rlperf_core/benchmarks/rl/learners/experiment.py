@@ -90,6 +90,7 @@ def start(
     seed: int,
     device: torch.device,
     folder: Path,
+    whole_episodes: bool = False,
 ) -> Stepper:
     """An experiment that has done one shortened iteration, which loads everything lazy."""
     config = ExperimentConfig.get_from_yaml()
@@ -101,7 +102,7 @@ def start(
     config.loggers, config.render, config.evaluation, config.create_json = [], False, False, False
     config.save_folder, config.max_n_iters, config.max_n_frames = str(folder), 10**6, None
     stepper = Stepper(device)
-    Experiment(
+    experiment = Experiment(
         task=_look_up("task", task, task_config_registry),
         algorithm_config=_look_up("algorithm", algorithm, algorithm_config_registry),
         model_config=MlpConfig.get_from_yaml(),
@@ -109,6 +110,12 @@ def start(
         config=config,
         callbacks=[stepper],
     )
+    if whole_episodes:
+        # Once episodes fall out of step, TorchRL resets environments one at a time. With
+        # thousands of them, the rate would then measure how much the policy has learnt.
+        scenario = experiment.collector.env.scenario
+        done = scenario.done
+        scenario.done = lambda: torch.zeros_like(done())
     passes = config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps
     config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps = 1, 10
     stepper.iterate()

@@ -169,6 +169,7 @@ def test_exports_and_the_api_give_the_same_table_which_check_reads(machine):
         Records(Home(machine.home.root)).save(record)
     machine("export", "all.parquet")
     machine("export", "all.csv")
+    assert not any(each["new"] for each in machine.json("import", "all.csv"))
     table = api.history(home=machine.home.root)
     pd.testing.assert_frame_equal(pd.read_parquet(machine.folder / "all.parquet"), table)
     assert (len(table), table[H2D].iloc[-1]) == (7, 20)

@@ -73,6 +73,13 @@ def test_tables_as_people_save_them_read_like_the_clean_one(text, encoding, tmp_
         ("min reward", False),
         ("h2d", False),
         ("value", False),
+        ("latency (p99)", True),
+        ("elapsedTime", True),
+        ("custom.t (lower is better)", True),
+        ("tokens_s", False),
+        ("real_time_factor", False),
+        ("1080p fps", False),
+        ("4090 fps", False),
     ],
 )
 def test_a_time_unit_means_that_lower_is_better(header, lower, tmp_path):
@@ -119,3 +126,29 @@ def test_any_text_is_read_or_clearly_refused(tmp_path_factory, text):
     else:
         message = "t.csv " + check(columns, {}).verdict
     assert "t.csv" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("run,fps\na,12k\nb,950", [12000, 950]),
+        ("run,net\na,100 MB/s\nb,100 Mb/s", [100, 12.5]),
+        ("run,wall\na,0:01:30\nb,9m5s", [90, 545]),
+        ("run,speed\na,813 SPS\nb,251 SPS", [813, 251]),
+        ("run,fps\n1,100\n2,101\nAvg,100.5\nStdev,0.6", [100, 101]),
+        ("run,fps\nmon,100\ntue,", [100, None]),
+        (",fps\n0,100\n1,90", [100, 90]),
+        ("My results\nfps\n100\n90", [100, 90]),
+    ],
+)
+def test_multiples_bits_durations_and_stray_rows_are_not_misread(text, values, tmp_path):
+    [column] = read(tmp_path, text).values()
+    assert column.values == values
+
+
+def test_check_keeps_machines_apart_and_refuses_newest_first(machine):
+    table = machine.folder / "t.csv"
+    table.write_text("machine,fps\nbig,100\nsmall,30\nbig,101\nbig,100\nsmall,30\n")
+    assert machine.json("check", table)["metrics"]["fps"]["baseline"] == 30
+    table.write_text("date,fps\n2026-03-03,40\n2026-03-02,100\n")
+    assert "newest row first" in machine("check", table, code=2).stderr

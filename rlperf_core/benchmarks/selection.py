@@ -20,6 +20,7 @@ from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.results import Stage
 
 ENTRY_POINT = "rlperf.benchmarks"
+_TIME_UNITS = ("ns", "us", "µs", "ms", "s", "sec", "seconds", "min", "minutes", "h", "hours")
 _NOT_ATARI = {"atari": False, "unit": "steps/s"}
 _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
     "gymnasium": (gym_vector.Subprocess, _NOT_ATARI),
@@ -100,6 +101,7 @@ def _custom(settings: Settings, hardware: Hardware, profile: Profile) -> Iterato
             defaults = {"gpu": first_gpu}
         if model is Command:
             values.setdefault("directory", ".")
+            values.setdefault("lower_is_better", values.get("unit") in _TIME_UNITS)
         for key in values.keys() & {"file", "directory"}:
             values[key] = settings.resolve(str(values[key]))
         benchmark = validated(model, {**defaults, **values, "name": name, "stage": "custom"}, name)

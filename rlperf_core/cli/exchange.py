@@ -47,7 +47,8 @@ def import_files(
     records.home.prepare()
     data = []
     for arrival in arrivals:
-        record, new = arrival.record, importing.keep(records, arrival)
+        new = importing.keep(records, arrival)
+        record = arrival.record
         if new and record.finished and "report.html" not in arrival.files:
             write_reports(records, record, ())
         data.append(
@@ -125,7 +126,7 @@ def export(
         elif asked == "parquet":
             exporting.frame(records, runs, all_metrics).to_parquet(file)
         else:
-            output.write(file, exporting.as_csv(exporting.frame(records, runs, all_metrics)))
+            output.write(file, exporting.as_csv(exporting.frame(records, runs, all_metrics), runs))
     except OSError as error:
         raise RlperfError(f"Cannot write {file}: {error.strerror}.") from error
     if file != output.STDOUT:

@@ -168,9 +168,7 @@ def show_baseline(
     }
     decisions = [(past.runs[at].id, decision) for at, decision in past.decisions]
     blocks = [
-        Paragraph(
-            name if levels else f"{name} has none yet; its next run starts one.", "Baseline of"
-        ),
+        Paragraph("" if levels else "none yet; its next run starts one.", f"Baseline of {name}:"),
         Table(
             ("Metric", "Baseline", "Unit", "Runs"),
             [(m, number(v), unit, str(n)) for m, (v, unit, n) in levels.items()],
@@ -282,7 +280,11 @@ def check(
     from rlperf_core.store.tables import read_table
 
     thresholds = load_settings(config, assignments or ()).thresholds
-    sheet = read_table(file, lower or (), higher or ())
+    whole = read_table(file, lower or (), higher or ())
+    sheet = whole.of_last_machine()
+    dates = list(filter(None, sheet.dates()))
+    if dates and dates[0] > dates[-1] and dates == sorted(dates, reverse=True):
+        raise UsageError(f"{file} has its newest row first. Sort it so that the newest is last.")
     result = table_check.check(sheet.columns, thresholds)
     if not result.metrics:
         raise UsageError(f"The last row of {file} has no numbers to judge.")
@@ -295,7 +297,12 @@ def check(
         "Read as labels:": [name for name in sheet.labels if name],
     }
     blocks += [Paragraph(f"{lead} {listing(names, 8)}.") for lead, names in notes.items() if names]
-    said = f"{len(result.findings)} of {count(len(result.metrics), 'metric')} lost ground."
+    said = (
+        f"In row {sheet.lines[-1]}, {len(result.findings)} of "
+        f"{count(len(result.metrics), 'metric')} lost ground."
+    )
+    if others := len(whole.lines) - len(sheet.lines):
+        said += f" Left out: {count(others, 'row')} of other machines."
     blocks += [
         Paragraph(" ".join([said, *result.analysis]), result.verdict.upper(), result.verdict),
         Bullets([f"{f.severity}: {f.message}" for f in result.findings]),

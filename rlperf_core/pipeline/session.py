@@ -92,7 +92,9 @@ def _redacted(value: Any) -> Any:
 
 def _storable(settings: Settings) -> dict[str, Any]:
     # A webhook's address is its password.
-    values = settings.model_dump(mode="json", exclude_unset=True, exclude={"notify", "serve"})
+    values = settings.model_dump(
+        mode="json", exclude_unset=True, exclude={"notify", "serve", "folder"}
+    )
     return dict(_redacted(values))
 
 
@@ -101,4 +103,4 @@ def _resumed(stored: dict[str, Any], current: Settings) -> Settings:
     now = current.model_dump(mode="json", exclude_unset=True)
     kept = {key: value for key, value in stored.items() if key in Settings.model_fields}
     masked = {key: now.get(key, value) for key, value in kept.items() if "***" in json.dumps(value)}
-    return validated(Settings, kept | masked)
+    return validated(Settings, kept | masked | {"folder": current.folder, "notify": current.notify})

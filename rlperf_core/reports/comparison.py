@@ -17,7 +17,7 @@ from rlperf_core.reports.document import (
     section,
 )
 from rlperf_core.reports.published import Published
-from rlperf_core.reports.tables import change, hardware_table
+from rlperf_core.reports.tables import change, specifications
 
 _GROUPS = {
     "Low-level results": ("gpu", "cpu.", "disk.", "network."),
@@ -66,13 +66,11 @@ def comparison_report(
         )
         blocks += section("What differs", [differs])
     if full:
-        specifications = [
-            {row[0]: row[1] for row in hardware_table(r.hardware).rows} for r in records
-        ]
-        parts = dict.fromkeys(part for each in specifications for part in each)
+        machines = [{row[0]: row[1] for row in specifications(r).rows} for r in records]
+        parts = dict.fromkeys(part for each in machines for part in each)
         blocks += section(
             "Specifications",
-            [Table(("", *labels), [(p, *(s.get(p, "–") for s in specifications)) for p in parts])],
+            [Table(("", *labels), [(p, *(s.get(p, "–") for s in machines)) for p in parts])],
         )
     left = list(
         dict.fromkeys(

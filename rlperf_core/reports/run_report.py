@@ -51,7 +51,7 @@ def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
         *title_blocks(record),
         *verdict_blocks(record),
         *section("Claimed and measured", claim_blocks(record)),
-        *section("Specifications", [tables.hardware_table(record.hardware)]),
+        *section("Specifications", [tables.specifications(record)]),
         *section("Low-level results", workloads.low_level(record)),
         *section("RL throughput", workloads.rl(record)),
         *section("Comparison with the baseline", _against_baseline(record, history)),

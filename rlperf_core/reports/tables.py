@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from rlperf_core.analysis.wording import count, number, quantity
 from rlperf_core.records.hardware import Gpu, Hardware
-from rlperf_core.records.run import Metric
+from rlperf_core.records.run import IMPORTED, Metric, Record
 from rlperf_core.reports.document import Table
 
 
@@ -132,4 +132,12 @@ def hardware_table(hardware: Hardware) -> Table:
         ),
         ("OS", _known((hardware.os.name, "{}"), (hardware.os.kernel, "Linux {}"))),
     ]
+    return Table(("Part", "Details"), rows)
+
+
+def specifications(record: Record) -> Table:
+    """Another tool's output tells at most which GPUs there were."""
+    if record.profile != IMPORTED:
+        return hardware_table(record.hardware)
+    rows = [(f"gpu{gpu.index}", gpu.name) for gpu in record.hardware.gpus if gpu.name]
     return Table(("Part", "Details"), rows)

@@ -15,22 +15,21 @@ _TIME |= {
     "milliseconds": 1e-3,
     "microseconds": 1e-6,
 }
-_BYTES = {"kb/s": 1e3, "mb/s": 1e6, "gb/s": 1e9, "tb/s": 1e12, "mib/s": 2.0**20, "gib/s": 2.0**30}
-_FLOPS = {f"{p}flop{end}": size for p, size in (("g", 1e9), ("t", 1e12)) for end in ("s", "/s")}
-_BEFORE_A_RATE = {
-    "/",
-    "per",
-    "gb",
-    "mb",
-    "gib",
-    "mib",
-    "steps",
-    "frames",
-    "samples",
-    "ops",
-    "it",
-    "tflop",
+_BYTES = {"KB/s": 1e3, "MB/s": 1e6, "GB/s": 1e9, "TB/s": 1e12, "MiB/s": 2.0**20, "GiB/s": 2.0**30}
+_BYTES |= {name.lower(): size for name, size in _BYTES.items()} | {"kB/s": 1e3}
+_BYTES |= {
+    f"{p}{bits}": size / 8
+    for p, size in (("M", 1e6), ("G", 1e9))
+    for bits in ("b/s", "bit/s", "bps")
 }
+_MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
+_FLOPS = {f"{p}flop{end}": size for p, size in (("g", 1e9), ("t", 1e12)) for end in ("s", "/s")}
+_BEFORE_A_RATE = re.compile(
+    r"/|per|each|a|[kmgt]i?b|[gt]flops?|(tok|token|img|image|step|frame|sample|op|it|iter|req|"
+    r"request|row|byte|episode|update)s?"
+)
+_TIME_WORD = re.compile(r"\b(time|latency|duration|elapsed|runtime|wall|took|lower is better)\b")
+_CLOCK = re.compile(r"(?:(\d+)[:h] ?)?(\d+)[:m] ?(\d\d?(?:\.\d+)?)s?")
 _MISSING = {"", "-", "–", "—", "/", "?", "na", "n/a", "#n/a", "nan", "null", "none", "skipped"}
 _CELL = re.compile(
     r"[~≈]?\s*(\(?)([-+]?)\s*([$€£]?)\s*(\d[\d.,' _]*|[.,]\d+)(e[-+]?\d+)?\)?\s*(\D*)", re.I
@@ -79,12 +78,30 @@ def split(text: str) -> Cell | None:
     digits = re.sub(r"[' _](?=\d{3})", "", digits.strip())
     if not re.fullmatch(r"[\d.,]+", digits):
         return None
-    return Cell(digits, -1 if negative else 1, exponent or "", currency or unit.strip())
+    size = _MULTIPLES.get(unit := unit.strip(), 1)
+    return Cell(digits, -size if negative else size, exponent or "", currency or unit * (size == 1))
+
+
+def _words(text: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", clean(text))  # elapsedTime
+    return re.findall(r"/|[^\W_]+", spaced.lower())
+
+
+def names_a_time(header: str) -> bool:
+    words = " ".join(_words(header))
+    return bool(_TIME_WORD.search(words)) and not re.search(r"factor|speed ?up|real time", words)
+
+
+def as_seconds(text: str) -> str:
+    """0:01:30 and 1m30s as "90 s". Other text stays as it is."""
+    if _is_plain(text) or not (clock := _CLOCK.fullmatch(text)):
+        return text
+    return f"{int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3]):.4f} s"
 
 
 def time_unit_in(text: str) -> str | None:
     """The time unit that a header or a unit names, unless it is something per time."""
-    words: list[str] = re.findall(r"/|[^\W_]+", clean(text).lower())
+    words = _words(text)
     for before, word in zip(["", *words], words, strict=False):
         # "min reward" is no time, and "reward min" is more likely a minimum than minutes.
         doubtful = (
@@ -92,7 +109,7 @@ def time_unit_in(text: str) -> str | None:
             and len(words) > 1
             and not re.search(rf"(?i)[(\[]{word}[)\]]", text)
         )
-        if word in _TIME and before not in _BEFORE_A_RATE and not doubtful:
+        if word in _TIME and not _BEFORE_A_RATE.fullmatch(before) and not doubtful:
             return word
     return None
 
@@ -146,9 +163,11 @@ def numbers(
 
 
 def conversion(given: str, wanted: str, row: int = 0) -> float:
+    if given in _BYTES and wanted in _BYTES:  # Here case matters: Mb/s is not MB/s.
+        return _BYTES[given] / _BYTES[wanted]
     if given.lower() == wanted.lower():
         return 1.0
-    for family in (_TIME, _BYTES, _FLOPS):
+    for family in (_TIME, _FLOPS):
         if given.lower() in family and wanted.lower() in family:
             return family[given.lower()] / family[wanted.lower()]
     raise CellError(row, f"its unit is '{given}', but the column's is '{wanted}'")

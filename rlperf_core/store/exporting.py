@@ -36,7 +36,7 @@ def frame(records: Records, runs: Sequence[Summary], all_metrics: bool = False) 
     return pd.DataFrame(rows, columns=None if rows else list(LABELS))
 
 
-def as_csv(table: "DataFrame") -> str:
+def as_csv(table: "DataFrame", runs: Sequence[Summary]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: object) -> object:
@@ -46,6 +46,9 @@ def as_csv(table: "DataFrame") -> str:
             else cell
         )
 
+    # Without this, `check` would read a slower time as a gain.
+    lower = {name for run in runs for name, entry in run.entries.items() if entry.lower_is_better}
+    table = table.rename(columns={name: f"{name} (lower is better)" for name in lower})
     return str(table.map(inert).rename(columns=inert).to_csv(index=False))
 
 

@@ -56,10 +56,13 @@ def read(path: Path, machine: str | None = None) -> list[Arrival]:
 
 
 def keep(records: Records, arrival: Arrival) -> bool:
-    """Whether it was new. A finished run replaces an unfinished copy of itself."""
+    """Whether it was new. A whole run replaces an unfinished copy, or its row from a table."""
     record = arrival.record
-    if records.has(record.id) and (records.load(record.id).finished or not record.finished):
-        return False
+    if records.has(record.id):
+        here = records.load(record.id)
+        if here.verdict or not record.verdict:
+            arrival.record = here
+            return False
     for name, text in arrival.files.items():
         records.write(record.id, name, text)
     records.save(record)
@@ -126,9 +129,9 @@ def _foreign(path: Path, text: str, machine: str | None) -> list[Arrival]:
 def _record(found: Found, position: int, machine: str | None, path: Path) -> Record:
     # From the values, not the bytes: a file saved again, or a table that grew, adds nothing twice.
     values = sorted((name, f"{figure.value:.9g}") for name, figure in found.figures.items())
-    identity = repr((found.tool, machine or found.machine, found.started, position, values))
+    identity = repr((found.tool, machine or found.machine, found.started or position, values))
     record = Record(
-        id=hashlib.sha256(identity.encode()).hexdigest()[:12],
+        id=found.id or hashlib.sha256(identity.encode()).hexdigest()[:12],
         machine=machine or found.machine or f"imported-{path.stem}",
         reason=redact(f"{found.tool}: {found.label or path.name}"),
         profile=IMPORTED,

@@ -5,7 +5,8 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from rlperf_core.files import read_user_text
 from rlperf_core.store import cells
 
 MAX_MB = 20
+_TITLE_ROWS = 30
 _ROWS_FOR_STYLE = 200  # Enough to show which decimal mark a file uses.
 _LABEL = re.compile(
     r"|#|n[or]\.?|unnamed.*|(run|build|job|row|commit|test)([ _-]?(id|n[or]\.?|number|name"
@@ -25,10 +27,10 @@ _LABEL = re.compile(
     r"|(.*[ _])?version",
     re.IGNORECASE,
 )
-_TIME_WORD = re.compile(
-    r"(?<![a-z])(time|latency|duration|elapsed|runtime)(?![a-z])", re.IGNORECASE
+_CLOCK_COLUMN = re.compile(r"(start|end|date)?[ _/]?time( ?\(?utc\)?)?", re.IGNORECASE)
+_SUMMARY_ROW = re.compile(
+    r"(grand )?totals?:?|sum|average|avg|mean|median|min|max|std ?(dev)?|stdev|count", re.IGNORECASE
 )
-_SUMMARY_ROW = re.compile(r"(grand )?totals?:?|sum|average|mean|median", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 
@@ -37,6 +39,33 @@ Row = tuple[int, list[str]]
 class Sheet:
     labels: dict[str, list[str]]
     columns: dict[str, Series]
+    lines: list[int]  # Where each row is in the file.
+
+    def label(self, *names: str) -> list[str]:
+        """The first label column with one of these names, or empty cells."""
+        found = {name.lower(): values for name, values in self.labels.items()}
+        return next((found[name] for name in names if name in found), [""] * len(self.lines))
+
+    def dates(self) -> list[datetime | None]:
+        """Only ISO dates: 01/02 could be either of two days."""
+
+        def parse(text: str) -> datetime | None:
+            try:
+                when = datetime.fromisoformat(text)
+            except ValueError:
+                return None
+            return when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
+
+        return list(map(parse, self.label("started", "date", "timestamp")))
+
+    def of_last_machine(self) -> "Sheet":
+        machines = self.label("machine", "host")
+        rows = [at for at, name in enumerate(machines) if name == machines[-1]]
+        return Sheet(
+            {name: [values[at] for at in rows] for name, values in self.labels.items()},
+            {n: replace(s, values=[s.values[at] for at in rows]) for n, s in self.columns.items()},
+            [self.lines[at] for at in rows],
+        )
 
 
 def read_table(
@@ -48,6 +77,9 @@ def read_table(
     except csv.Error as error:
         raise UsageError(f"{path} is not a CSV table: {error}.") from error
     texts = [[row[at] if at < len(row) else "" for _, row in body] for at in range(len(header))]
+    for at, name in enumerate(header):
+        if cells.names_a_time(name) and not _CLOCK_COLUMN.fullmatch(name):
+            texts[at] = list(map(cells.as_seconds, texts[at]))
     parsed = [[cells.split(text) for text in column] for column in texts]
     numeric = [at for at, name in enumerate(header) if _is_metric(name, texts[at], parsed[at])]
     marks = cells.proven_marks([cell for at in numeric for cell in parsed[at][:_ROWS_FOR_STYLE]])
@@ -70,7 +102,7 @@ def read_table(
             raise UsageError(
                 f"{path}, row {body[error.row][0]}, column '{name}': {error}."
             ) from error
-        timed = cells.time_unit_in(unit) if unit else _TIME_WORD.search(name)
+        timed = cells.time_unit_in(unit) or ("/" not in unit and cells.names_a_time(name))
         lower = _fits(name, lower_is_better) or (bool(timed) and not _fits(name, higher_is_better))
         columns[name] = Series(unit, lower, values)
     if not columns:
@@ -80,7 +112,11 @@ def read_table(
     for glob in (*lower_is_better, *higher_is_better):
         if not any(_fits(name, [glob]) for name in columns):
             raise UsageError(f"No column of {path} matches '{glob}'. {suggest(glob, columns)}")
-    return Sheet({name: texts[at] for at, name in enumerate(header) if at not in numeric}, columns)
+    return Sheet(
+        {name: texts[at] for at, name in enumerate(header) if at not in numeric},
+        columns,
+        [line for line, _ in body],
+    )
 
 
 def _fits(name: str, globs: Sequence[str]) -> bool:
@@ -111,7 +147,12 @@ def _rows(text: str, delimiter: str) -> list[Row]:
 
 
 def _has_number(row: list[str]) -> bool:
-    return any(map(cells.split, row))
+    return any(cells.split(cells.as_seconds(cell)) for cell in row)
+
+
+def _is_bare_number(text: str) -> bool:
+    cell = cells.split(text)
+    return cell is not None and not cell.unit
 
 
 def _delimiter(text: str) -> str:
@@ -133,24 +174,17 @@ def _layout(text: str, path: Path) -> tuple[str, list[str], list[Row]]:
     filled = [sum(map(bool, row)) for _, row in rows]
     usual = Counter(n for n, (_, row) in zip(filled, rows, strict=True) if _has_number(row))
     width = max(usual, key=lambda n: (usual[n], n), default=0)
-    # The header is the last row of words before the numbers; what is above it is a title.
-    first = next(
-        (
-            at
-            for at, (_, row) in enumerate(rows)
-            if filled[at] >= min(width, 2)
-            and _has_number(row)
-            and any(
-                not _has_number(r) and n >= width - 1
-                for (_, r), n in zip(rows[:at], filled, strict=False)
-            )
-        ),
-        None,
+    # The header is the first full row that has no bare number; what is above it is a title.
+    # A table saved with its index has no name over the first column.
+    headers = (
+        at
+        for at, (_, row) in enumerate(rows[:-1][:_TITLE_ROWS])
+        if not any(map(_is_bare_number, row))
+        and filled[at] + (not row[0]) >= width
+        and (width > 1 or _has_number(rows[at + 1][1]))
     )
-    if first is None:
+    if (top := next(headers, None)) is None or not width:
         raise UsageError(f"{path} needs a row of column names, and rows of numbers under it.")
-    above = [at for at in range(first) if not _has_number(rows[at][1])]
-    top = max(above, key=lambda at: (min(filled[at], width), at))
     header = rows[top][1]
     body = [
         (line, row)
@@ -158,7 +192,9 @@ def _layout(text: str, path: Path) -> tuple[str, list[str], list[Row]]:
         if row != header
         and not row[0].startswith("# ")
         and not _SUMMARY_ROW.fullmatch(next(filter(None, row)))
-        and (len(header) == 1 or any(row[1:]) or cells.split(row[0]))  # Not a footnote.
+        and (
+            len(header) == 1 or any(row[1:]) or (len(row) > 1 and " " not in row[0])
+        )  # No footnote.
     ]
     for line, row in body:
         if any(row[len(header) :]):

@@ -18,6 +18,7 @@ class Found:
     machine: str | None = None
     started: datetime | None = None
     label: str | None = None
+    id: str | None = None
     gpus: dict[int, str | None] = field(default_factory=dict)
     driver: str | None = None
     figures: dict[str, Measurement] = field(default_factory=dict)

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from rlperf_core.analysis.table_check import Series
 from rlperf_core.store import cells
@@ -37,22 +36,17 @@ def _ours(header: str, series: Series) -> tuple[str, str, float]:
 
 
 def parse(sheet: Sheet) -> list[Found]:
-    labels = {name.lower(): values for name, values in sheet.labels.items()}
-
-    def label(row: int, *names: str) -> str | None:
-        return next((labels[name][row] for name in names if name in labels), None) or None
-
     targets = {header: _ours(header, series) for header, series in sheet.columns.items()}
     if len({name for name, _, _ in targets.values()}) < len(targets):
         raise ValueError("two columns stand for the same metric; rename one")
     runs = []
-    for row in range(len(next(iter(sheet.columns.values())).values)):
-        found = Found(
-            "table", machine=label(row, "machine", "host"), label=label(row, "reason", "run")
-        )
-        with suppress(ValueError):  # Only ISO dates: 01/02 could be either of two days.
-            when = datetime.fromisoformat(label(row, "started", "date", "timestamp") or "")
-            found.started = when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
+    labels = zip(
+        sheet.label("machine", "host"), sheet.dates(), sheet.label("reason", "run"), strict=True
+    )
+    for row, (machine, started, label) in enumerate(labels):
+        found = Found("table", machine or None, started, label)
+        if re.fullmatch(r"[0-9a-f]{12}", run := sheet.label("run")[row]) and started and machine:
+            found.id = run  # A row of our own export.
         for header, (name, unit, factor) in targets.items():
             if (value := sheet.columns[header].values[row]) is not None:
                 found.add(name, value * factor, unit, sheet.columns[header].lower_is_better)

@@ -15,8 +15,8 @@ from rlperf_core.records.run import MetricVerdict
 Rule = Literal["step", "lasting", "drift"]
 
 WINDOW = 30
-# Chosen on seed 1 of benchmarks/detector.py, which reports on another seed.
-_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.5, 5.5, 0.03, 0.05
+# Chosen for at most 0.2% false alarms on seed 1 of benchmarks/detector.py, which reports on seed 2.
+_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.8, 6.0, 0.028, 0.04
 _OUTLIER = 6.5
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04

@@ -62,8 +62,12 @@ class Home:
         return Path(os.environ.get("RLPERF_ENVS") or self.root / "envs").absolute()
 
     @property
+    def database(self) -> Path:
+        return self.root / "mlflow.db"
+
+    @property
     def local_tracking_uri(self) -> str:
-        return f"sqlite:///{self.root / 'mlflow.db'}"
+        return f"sqlite:///{self.database}"
 
     @property
     def tracking_uri(self) -> str:

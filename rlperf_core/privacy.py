@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 
 _OPT_OUTS = {
     "DO_NOT_TRACK": "true",  # MLflow ignores "1".
@@ -33,3 +34,13 @@ def redact(text: str) -> str:
         if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return _SECRET_OPTION.sub(r"\1***", _URL_LOGIN.sub("***@", text))
+
+
+def redact_within(value: Any) -> Any:
+    """`redact` for parameters and settings. A list is read as a command's words."""
+    if isinstance(value, dict):
+        return {key: redact_within(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        joined = " ".join(map(str, value))
+        return value if redact(joined) == joined else redact(joined)
+    return redact(value) if isinstance(value, str) else value

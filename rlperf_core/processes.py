@@ -1,6 +1,7 @@
 """Child processes that never outlive their owner."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -17,8 +18,17 @@ import psutil
 from rlperf_core.errors import RlperfError, UsageError
 
 # Reads a pipe that only the owner holds. End of file without a line means that the owner was
-# killed outright, which no handler in the owner can see.
-_GUARD = 'read _ || kill -s KILL -- "-$0"'
+# killed outright, which no handler in the owner can see. Descendants that left both the group and
+# their parent, as torchrun's workers and daemons do, still carry the mark in their environment.
+_GUARD = """
+read _ || kill -s KILL -- "-$0"
+for file in $(grep -ls "$1" /proc/[0-9]*/environ); do
+  folder=${file%/*}
+  kill -s KILL "${folder#/proc/}"
+done
+"""
+# A process stuck in a driver call cannot die; the rest of the run should not wait for it.
+_STUCK_SECONDS = 10
 
 
 def python_module(module: str, *arguments: object) -> list[str]:
@@ -30,14 +40,16 @@ def python_module(module: str, *arguments: object) -> list[str]:
 def owned(
     command: Sequence[str], grace: float = 0.0, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run `command` in a process group that ends with the block, or with this process.
+    """Run `command`. It and its descendants end with the block, or with this process.
 
     With `grace`, the group first gets SIGTERM and that many seconds to stop by itself.
     """
     options.setdefault("stdin", subprocess.DEVNULL)
+    mark = f"RLPERF_OWNED_{secrets.token_hex(8)}"
+    options["env"] = {**options.get("env", os.environ), mark: "1"}
     process = subprocess.Popen(command, start_new_session=True, **options)
     guard = subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD, str(process.pid)],
+        ["/bin/sh", "-c", _GUARD, str(process.pid), mark],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -49,11 +61,12 @@ def owned(
         try:
             _end(process, grace)
         finally:
-            guard.communicate(b"\n" if process.returncode is not None else b"")
+            with suppress(subprocess.TimeoutExpired):
+                guard.communicate(b"" if process.returncode is None else b"\n", _STUCK_SECONDS)
 
 
 def _end(process: "subprocess.Popen[bytes]", grace: float) -> None:
-    strays: list[psutil.Process] = []  # Descendants may have left the group.
+    strays: list[psutil.Process] = []  # Some leave the group, and clear their environment too.
     if process.poll() is None:
         with suppress(psutil.Error):
             strays = psutil.Process(process.pid).children(recursive=True)
@@ -66,9 +79,8 @@ def _end(process: "subprocess.Popen[bytes]", grace: float) -> None:
     for stray in strays:
         with suppress(psutil.Error):
             stray.kill()
-    # A process stuck in a driver call cannot die; the rest of the run should not wait for it.
     with suppress(subprocess.TimeoutExpired):
-        process.wait(10)
+        process.wait(_STUCK_SECONDS)
 
 
 def free_port(wanted: int = 0) -> int:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rlperf_core.benchmarks.selection import select
+from rlperf_core.benchmarks.selection import idle_thresholds, select
 from rlperf_core.config.loading import load_settings
 from rlperf_core.errors import UsageError
 from rlperf_core.records.hardware import Hardware
@@ -79,6 +79,15 @@ def test_globs_select_by_name_or_prefix():
         "cpu.matmul",
         "disk.read",
     ]
+
+
+def test_a_threshold_that_can_never_apply_is_pointed_out():
+    globs = ("dsk", "disk", "gpu*.h2d", "*.pinned", "mujoco.batched.p1")
+    settings = load_settings(None, [f"thresholds.{glob}.warn=9" for glob in globs])
+    [note] = idle_thresholds(settings, Hardware())
+    assert note.endswith("'dsk'. Did you mean 'disk'?")
+    with pytest.raises(UsageError, match="must not be above"):
+        chosen("thresholds.disk.warn=60", "thresholds.disk.fail=30")
 
 
 def test_only_what_moves_a_judged_figure_starts_a_new_baseline():

@@ -13,11 +13,6 @@ def by_name(record):
     return {result["name"]: result for result in record["benchmarks"]}
 
 
-def pids(machine):
-    eventually((machine.folder / "pids").exists)
-    return [int(pid) for pid in (machine.folder / "pids").read_text().split()]
-
-
 @pytest.mark.parametrize(
     ("fault", "kind", "attempts", "said"),
     [
@@ -54,7 +49,7 @@ def test_a_hang_is_killed_with_its_children_and_shows_where_it_stood(machine):
     result = by_name(machine.json("measure", "--set", "timeout=3"))["probe.bandwidth"]
     assert (result["status"], result["failures"][0]["kind"]) == ("ok", "timeout")
     assert "_misbehave" in result["failures"][0]["traceback"]
-    assert all(map(is_gone, pids(machine)))
+    assert all(map(is_gone, machine.pids()))
 
 
 def test_grandchildren_and_floods_of_output_leave_nothing_behind(machine):
@@ -63,7 +58,7 @@ def test_grandchildren_and_floods_of_output_leave_nothing_behind(machine):
     record = machine.json("measure")
     log = machine.records.folder(record["id"]) / by_name(record)["probe.work"]["log"]
     assert log.stat().st_size < 250_000
-    assert all(map(is_gone, pids(machine)))
+    assert all(map(is_gone, machine.pids()))
 
 
 def test_secrets_reach_no_file_and_no_output(machine):
@@ -89,7 +84,7 @@ def test_a_killed_run_keeps_its_results_and_resumes(number, machine):
     machine.script("bandwidth", "12 99")
     machine.script("work", "hang 7")
     with machine.background("measure") as (process, _):
-        children = pids(machine)
+        children = machine.pids()
         process.send_signal(number)
         assert process.wait(30) != 0
         eventually(lambda: all(map(is_gone, children)), 10)
@@ -167,24 +162,65 @@ def test_a_cpu_hog_is_flagged_as_the_cause_and_kept_out_of_the_baseline(machine)
     assert machine.json("baseline", "show")["metrics"] == {}
 
 
-def test_a_full_disk_keeps_what_was_measured_and_the_run_resumes(machine):
+@pytest.fixture
+def small_disk(machine):
+    """The home, on a file system of 1 MB."""
     disk = machine.home.root
     disk.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=1m", "test", disk], capture_output=True
-    ).returncode:
-        pytest.skip("this user cannot mount a small file system")
-    try:
-        machine.script("work", "wait")
-        with machine.background("measure") as (process, output):
-            eventually((machine.folder / "waiting").exists)
-            with pytest.raises(OSError, match="No space"):
-                (disk / "filler").write_bytes(bytes(2**20))
-            (machine.folder / "go").touch()
-            assert process.wait(60) == 3
-        assert "No space left on device" in output()
-        assert list(machine.records.find("latest").metrics) == ["probe.bandwidth"]
-        (disk / "filler").unlink()
-        assert machine.json("measure", "--resume")["verdict"] == "pass"
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "test", disk]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("this user cannot mount a file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_keeps_what_was_measured_and_the_run_resumes(machine, small_disk):
+    machine.script("work", "wait")
+    with machine.background("measure") as (process, output):
+        eventually((machine.folder / "waiting").exists)
+        with pytest.raises(OSError, match="No space"):
+            (small_disk / "filler").write_bytes(bytes(2**20))
+        (machine.folder / "go").touch()
+        assert process.wait(60) == 3
+    assert "No space left on device" in output()
+    assert list(machine.records.find("latest").metrics) == ["probe.bandwidth"]
+    (small_disk / "filler").unlink()
+    assert machine.json("measure", "--resume")["verdict"] == "pass"
+
+
+def test_a_read_only_home_refuses_a_run_and_can_still_be_read(machine, small_disk):
+    record = machine.json("measure")
+    (machine.records.folder(record["id"]) / "summary.json").unlink()
+    subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
+    assert "Pick another with --home" in machine("run", code=2).stderr
+    assert "Read-only file system" in machine("baseline", "reset", code=3).stderr
+    assert machine.json("show", "latest") == record
+    assert len(machine.json("history", "probe.work")["runs"]) == 1
+
+
+@pytest.mark.parametrize(("size", "code"), [("2m", 0), ("64k", 3)])
+def test_a_small_dev_shm_is_enough_and_a_full_one_is_named(size, code, machine):
+    shrink = f'mount -t tmpfs -o size={size} test /dev/shm && exec "$@"'
+    confined = ["unshare", "--mount", "sh", "-c", shrink, "sh"]
+    if subprocess.run([*confined, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a file system")
+    machine.configure("[benchmarks.atari]\nsweep = false")
+    options = ["--only", "atari.subprocess", "--only", "probe"]
+    with machine.background("measure", *options, command=[*confined, *COMMAND]) as (run, _):
+        assert run.wait(120) == code
+    record = machine.records.find("latest")
+    assert record.hardware.memory.shm_gb < 0.01
+    assert ("docker --shm-size" in (record.benchmark("atari.subprocess").reason or "")) == bool(
+        code
+    )
+    assert "probe.work" in record.metrics
+
+
+def test_a_run_that_was_cut_off_before_its_reports_resumes_without_measuring(machine):
+    machine.script("bandwidth", "12 99")
+    first = machine.json("measure")
+    report = machine.records.folder(first["id"]) / "report.html"
+    report.unlink()
+    resumed = machine.json("measure", "--resume")
+    assert (resumed["id"], resumed["metrics"]) == (first["id"], first["metrics"])
+    assert report.exists()

@@ -2,7 +2,6 @@
 
 import random
 import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,12 +10,12 @@ from mlflow import MlflowClient
 
 from driving import Machine, eventually
 from rlperf_core.analysis.fleet import Member, mark_outliers
-from rlperf_core.processes import answers, free_port
+from rlperf_core.processes import answers, free_port, python_module
 from rlperf_core.records.summary import Entry
-from servers import postgres
+from servers import mlflow_server, postgres
 
-PREFECT, MLFLOW = ([sys.executable, "-P", "-m", name] for name in ("prefect", "mlflow"))
-DEPLOYMENTS = Path(__file__).parent.parent / "deployments"
+PREFECT = python_module("prefect")
+DEPLOYMENT_FILE = Path(__file__).parent.parent / "deployments/prefect.yaml"
 
 
 def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
@@ -27,25 +26,13 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
         "PREFECT_WORKER_QUERY_SECONDS": "2",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{mlflow_port}",
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
     desk = Machine(tmp_path / "desk", **shared)
     with ExitStack() as stack:
         database = stack.enter_context(postgres())
-        for name, command in {
-            "prefect": [*PREFECT, "server", "start", "--no-ui", "--port", str(prefect_port)],
-            "mlflow": [
-                *MLFLOW,
-                "server",
-                "--backend-store-uri",
-                database,
-                "--workers",
-                "1",
-                "--port",
-                str(mlflow_port),
-            ],
-        }.items():
-            stack.enter_context(desk.background("--host", "127.0.0.1", command=command, name=name))
+        options = f"server start --no-ui --host 127.0.0.1 --port {prefect_port}"
+        stack.enter_context(desk.background(*options.split(), command=PREFECT, name="prefect"))
+        stack.enter_context(mlflow_server(desk, database, mlflow_port))
         eventually(lambda: answers(shared["PREFECT_API_URL"] + "/health"))
         with httpx.Client(
             base_url=shared["PREFECT_API_URL"], trust_env=False, timeout=60
@@ -71,7 +58,6 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
                 node.background(*options.split(), command=PREFECT)
             )
             eventually(lambda output=output: "started!" in output())
-        eventually(lambda: answers(shared["MLFLOW_TRACKING_URI"] + "/health"))
 
         first, second = desk.json("fleet", "--profile", "quick", "--timeout", "200")["machines"]
         assert [(m["machine"], m["verdict"]) for m in (first, second)] == [
@@ -87,16 +73,9 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
         }
 
         workers["node-2"].kill()
-        deploy = [
-            *PREFECT,
-            "--no-prompt",
-            "deploy",
-            "--all",
-            "--prefect-file",
-            DEPLOYMENTS / "prefect.yaml",
-        ]
+        deploy = [*PREFECT, "--no-prompt", "deploy", "--all", "--prefect-file", DEPLOYMENT_FILE]
         subprocess.run(deploy, cwd=desk.folder, env=desk.env, check=True)
-        found = desk.json("fleet", "--profile", "quick", "--timeout", "45", code=3)["machines"]
+        found = desk.json("fleet", "--profile", "quick", "--timeout", "70", code=3)["machines"]
         assert [m["verdict"] for m in found] == ["pass", "no answer"]
         assert (
             desk.json("trigger", "--machine", "node-1", "--reason", "x", "--wait")["state"]

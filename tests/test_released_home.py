@@ -2,9 +2,15 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
+import alembic.command
+import sqlalchemy
 from mlflow import MlflowClient
+from mlflow.store.db.utils import _get_alembic_config
+from mlflow.store.tracking.dbmodels.initial_models import Base
 
 FIXTURE = Path(__file__).parent / "homes/format-1"
 
@@ -14,7 +20,7 @@ def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
     stored = {
         f.parent.name: json.loads(f.read_text()) for f in FIXTURE.glob("records/*/record.json")
     }
-    assert [run["verdict"] for run in machine.json("runs")] == [None, "fail", "pass"]
+    assert [run["verdict"] for run in machine.json("runs")] == ["fail", "pass", None]
     for run_id, record in stored.items():
         shown = machine.json("show", run_id, "--full")
         assert {key: shown[key] for key in record} == record
@@ -25,5 +31,31 @@ def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
 
     machine("import", next(FIXTURE.glob("records/*/source.txt")), "--machine", "another")
     client = MlflowClient(machine.home.tracking_uri)
-    runs = client.search_runs([client.get_experiment_by_name("rlperf").experiment_id])
-    assert {run.data.tags["rlperf.id"] for run in runs} >= set(stored)
+    for run_id, record in stored.items():
+        where = record["tracking"]
+        [run] = client.search_runs([where["experiment_id"]], f"tags.`rlperf.id` = '{run_id}'")
+        assert run.data.metrics.items() >= {(n, m["value"]) for n, m in record["metrics"].items()}
+        report = Path(run.info.artifact_uri.removeprefix("file://"), "report.html")
+        assert report.is_relative_to(machine.home.root)
+        assert run_id in report.read_text()
+
+
+def test_a_database_from_an_older_mlflow_is_migrated_and_a_newer_one_is_left_alone(machine):
+    machine.home.prepare()
+    engine = sqlalchemy.create_engine(machine.home.tracking_uri)
+    Base.metadata.create_all(engine)
+    config = _get_alembic_config(machine.home.tracking_uri)
+    alembic.command.upgrade(config, "451aebb31d03")  # MLflow 1.0.
+    with closing(sqlite3.connect(machine.home.database)) as db, db:
+        db.execute("INSERT INTO experiments VALUES (7, 'mine', 'file:///data', 'active')")
+    source = next(FIXTURE.glob("records/*/source.txt"))
+    machine("import", source)
+    client = MlflowClient(machine.home.tracking_uri)
+    assert client.get_experiment("7").name == "mine"
+    assert client.get_run(machine.records.find("latest").tracking.run_id).data.metrics
+
+    with closing(sqlite3.connect(machine.home.database)) as db, db:
+        db.execute("UPDATE alembic_version SET version_num = 'future'")
+    before = machine.home.database.read_bytes()
+    assert "install that version" in machine("import", source, "--machine", "b", code=3).stderr
+    assert machine.home.database.read_bytes() == before

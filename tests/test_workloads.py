@@ -4,10 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlperf_core.benchmarks.physics import loops, scene
 from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
 from rlperf_core.benchmarks.rl.learners.reference_ppo import advantages_of
+from rlperf_core.benchmarks.rl.learners.tuned_ppo import TunedPpo
 from rlperf_core.harness.benchmark import Incorrect
 
 
@@ -36,6 +38,41 @@ def test_only_the_carts_that_ended_restart():
     carts.restart(torch.tensor([True, False]), torch.zeros(4, 2))
     assert carts.age.tolist() == [0, 1]
     assert carts.state.T.tolist() == [[0] * 4, kept.tolist()]
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for a CUDA graph: it notes each operation with its plain arguments and shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        plain = [a for a in args if isinstance(a, int | float)]
+        shapes = [a.shape for a in args if isinstance(a, torch.Tensor)]
+        self.calls.append((str(operation), plain, shapes))
+        return operation(*args, **(kwargs or {}))
+
+
+def test_a_tuned_iteration_meets_the_conditions_of_a_cuda_graph():
+    learner = TunedPpo(torch.device("cpu"), 8, 4, 1, 2, 1e-3)
+
+    def lasting_memory():
+        moments = [t for state in learner._optimiser.state.values() for t in state.values()]
+        lasting = [*learner.parameters, *moments, learner.carts.state, learner.carts.age]
+        return [tensor.data_ptr() for tensor in [*lasting, learner.loss]]
+
+    learner.iterate()
+    before, recordings = lasting_memory(), []
+    for seed in range(2):
+        learner.restart(seed)
+        with Recording() as recording:
+            learner.iterate()
+        recordings.append(recording.calls)
+    assert recordings[0] == recordings[1]
+    assert lasting_memory() == before
+    reads_back = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "aten.index.")
+    assert [name for name, *_ in recordings[0] if any(word in name for word in reads_back)] == []
 
 
 def test_advantages_stop_at_the_end_of_an_episode():

@@ -3,12 +3,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from statistics import median
 
+from rlperf_core.analysis.detector import WINDOW
 from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.run import IMPORTED, Decision
 from rlperf_core.records.summary import Summary
 
 _BORROWED_PER_MACHINE = 5
+
+
+@dataclass(frozen=True)
+class Level:
+    baseline: float
+    unit: str
+    runs: int
 
 
 class History:
@@ -42,6 +52,15 @@ class History:
             for entry in entries
             if entry and entry.key == key and entry.sound and model in (None, entry.gpu)
         ]
+
+    def levels(self) -> dict[str, Level]:
+        """What the next run would be compared with, if it had the latest settings."""
+        latest = {metric: entry for run in self.runs for metric, entry in run.entries.items()}
+        return {
+            metric: Level(median(values), entry.unit, len(values))
+            for metric, entry in latest.items()
+            if (values := self.baseline(metric, entry.key)[-WINDOW:])
+        }
 
     def is_accepted(self, metric: str) -> bool:
         bearing = [

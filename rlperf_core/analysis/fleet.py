@@ -28,10 +28,8 @@ class Member(BaseModel):
 
     @classmethod
     def of(cls, record: Record, summary: str) -> "Member":
-        cpu, names = (
-            record.hardware.cpu,
-            [g.model or "GPU" for g in record.hardware.visible_gpus],
-        )
+        cpu = record.hardware.cpu
+        names = [gpu.model or "GPU" for gpu in record.hardware.visible_gpus]
         parts = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
         return cls(
             machine=record.machine,

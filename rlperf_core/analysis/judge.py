@@ -101,12 +101,8 @@ def apply_assessments(
     findings, excused = [], within_run_noise(assessments)
     for name, found in assessments.items():
         metric = metrics[name]
-        metric.verdict, metric.baseline, metric.baseline_runs = (
-            found.verdict,
-            found.baseline,
-            found.runs,
-        )
-        metric.noise = found.noise
+        metric.verdict, metric.noise = found.verdict, found.noise
+        metric.baseline, metric.baseline_runs = found.baseline, found.runs
         metric.change = (metric.value - found.baseline) / found.baseline if found.baseline else None
         if name in excused:
             metric.verdict = "ok"

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Percent = Annotated[float, Field(gt=0, le=100)]
 
@@ -39,6 +39,12 @@ class Override(BaseModel):
     lasting: Percent | None = None
     fail: Percent | None = None
     noise: Percent | None = None
+
+    @model_validator(mode="after")
+    def _warns_before_it_fails(self) -> Self:
+        if self.warn and self.fail and self.warn > self.fail:
+            raise ValueError("`warn` must not be above `fail`")
+        return self
 
 
 def is_bandwidth(metric: str) -> bool:

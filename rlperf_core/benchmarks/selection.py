@@ -1,5 +1,6 @@
 """The benchmarks of one run: the catalogue, plug-ins and the user's own, filtered and adjusted."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -47,10 +48,7 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
     for option in ("only", "skip", "benchmarks"):
         for pattern in getattr(settings, option):
             if not any(matches(name, pattern) for name in everything):
-                groups = {name.rsplit(".", cut)[0] for name in everything for cut in range(3)}
-                raise UsageError(
-                    f"{option}: no benchmark matches '{pattern}'. {suggest(pattern, groups)}"
-                )
+                raise UsageError(_no_match(option, pattern, everything))
     chosen = [
         benchmark
         for benchmark in _adjusted(offered, settings)
@@ -63,6 +61,20 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
             "`rlperf list --profile full` shows every benchmark."
         )
     return sorted(chosen, key=lambda benchmark: get_args(Stage).index(benchmark.stage))
+
+
+def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:
+    """Notes on globs that can fit no metric. They are no error: `check` may use them on a table."""
+    names = {benchmark.name for benchmark in _offered(settings, hardware, "full")}
+    for glob in settings.thresholds:
+        start = re.split(r"[*?[]", glob)[0]
+        if not any(name.startswith(start) or start.startswith(f"{name}.") for name in names):
+            yield _no_match("thresholds", glob, names)
+
+
+def _no_match(option: str, pattern: str, names: set[str]) -> str:
+    groups = {name.rsplit(".", cut)[0] for name in names for cut in range(3)}
+    return f"{option}: no benchmark matches '{pattern}'. {suggest(pattern, groups)}"
 
 
 def _offered(settings: Settings, hardware: Hardware, profile: Profile) -> list[Benchmark]:

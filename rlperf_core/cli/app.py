@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core import __version__
-from rlperf_core.cli import exchange, inspecting, judging, machine, running, unattended
+from rlperf_core.cli import checking, exchange, history, inspecting, machine, running, unattended
 from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
 
@@ -32,8 +32,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "runs": inspecting.runs,
     "show": inspecting.show,
     "compare": inspecting.compare,
-    "history": judging.history,
-    "check": judging.check,
+    "history": history.history,
+    "check": checking.check,
     "import": exchange.import_files,
     "export": exchange.export,
     "ui": inspecting.ui,
@@ -43,7 +43,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
-app.add_typer(judging.baseline, name="baseline")
+app.add_typer(history.baseline, name="baseline")
 
 
 def _print_version(wanted: bool) -> None:

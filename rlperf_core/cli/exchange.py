@@ -36,12 +36,10 @@ def import_files(
     from rlperf_core.reports.document import Paragraph, Table
     from rlperf_core.reports.files import write_reports
     from rlperf_core.store import importing, tracking
-    from rlperf_core.store.local import Records
+    from rlperf_core.store.local import HTML_REPORT, Records
 
-    experiment, records = (
-        load_settings(config, machine=machine).experiment,
-        Records(Home.locate(home)),
-    )
+    experiment = load_settings(config, machine=machine).experiment
+    records = Records(Home.locate(home))
     check_writable(json)
     arrivals = [arrival for file in files for arrival in importing.read(file, machine)]
     records.home.prepare()
@@ -49,7 +47,7 @@ def import_files(
     for arrival in arrivals:
         new = importing.keep(records, arrival)
         record = arrival.record
-        if new and record.finished and "report.html" not in arrival.files:
+        if new and record.finished and HTML_REPORT not in arrival.files:
             write_reports(records, record, ())
         data.append(
             {"id": record.id, "machine": record.machine, "metrics": len(record.metrics), "new": new}

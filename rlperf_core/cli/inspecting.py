@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
     from rlperf_core.reports.document import Paragraph
     from rlperf_core.store import tracking
+    from rlperf_core.store.local import HTML_REPORT
 
     folder = records.folder(record.id)
-    if (folder / "report.html").exists():
-        yield Paragraph(f"{folder / 'report.html'} (report.md is beside it)", "Report:")
+    if (folder / HTML_REPORT).exists():
+        yield Paragraph(f"{folder / HTML_REPORT} (report.md is beside it)", "Report:")
     if not record.tracking:
         yield Paragraph(str(folder / "record.json"), "Record:")
         return

@@ -5,9 +5,11 @@ import faulthandler
 import os
 import pkgutil
 import random
+import shutil
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,17 @@ def describe(error: BaseException) -> Failure:
         kind, message = "incorrect", "it produced NaN or infinity"
     if kind == "library":
         message += ". `rlperf doctor` says how to mend it"
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        message += ". " + _full_file_system()
     return Failure(kind=kind, message=message, traceback="".join(traceback.format_exception(error)))
+
+
+def _full_file_system() -> str:
+    """The error names no path when it is a semaphore or shared memory that found no room."""
+    with suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free < 2**20:
+            return "/dev/shm is full. Raise it (docker --shm-size)"
+    return "Free some space in the home, or pick another with --home"
 
 
 def _kind(error: BaseException) -> FailureKind:

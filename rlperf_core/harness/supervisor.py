@@ -14,7 +14,7 @@ from typing import IO
 from rlperf_core.hardware.telemetry import recording
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.child import Job
-from rlperf_core.privacy import redact
+from rlperf_core.privacy import redact, redact_within
 from rlperf_core.processes import owned, python_module
 from rlperf_core.records.results import BenchmarkResult, Failure
 
@@ -53,17 +53,11 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
         status="skipped",
         stage=benchmark.stage,
         version=benchmark.version,
-        parameters={name: _redacted(value) for name, value in benchmark.parameters().items()},
+        parameters=redact_within(benchmark.parameters()),
         key=benchmark.key(),
         gpu=benchmark.gpu,
         threads=benchmark.thread_count(context),
     )
-
-
-def _redacted(value: object) -> object:
-    if isinstance(value, list) and all(isinstance(word, str) for word in value):
-        return redact(" ".join(value))
-    return redact(value) if isinstance(value, str) else value
 
 
 def attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[BenchmarkResult, str]:
@@ -140,10 +134,8 @@ def _environment(benchmark: Benchmark, context: Context) -> dict[str, str]:
 def _failure(code: int | None, report: Path, log: str, timeout: float) -> Failure:
     with suppress(OSError, ValueError):
         failure = Failure.model_validate_json(report.read_bytes())
-        failure.message, failure.traceback = (
-            redact(failure.message),
-            redact(failure.traceback or ""),
-        )
+        failure.message = redact(failure.message)
+        failure.traceback = redact(failure.traceback or "")
         return failure
     tail = log[-4000:] or None
     if code is None:

@@ -85,10 +85,8 @@ class Run:
                 yield benchmark
                 continue
             if result.reason == self.record.hardware.gpu_error:
-                result.status, result.failures = (
-                    "failed",
-                    [Failure(kind="device", message=result.reason)],
-                )
+                result.status = "failed"
+                result.failures = [Failure(kind="device", message=result.reason)]
             self._keep(result, again=False)
 
     def _is_settled(self, benchmark: Benchmark) -> bool:
@@ -165,10 +163,8 @@ class Run:
             record.rechecks = [*(r for r in record.rechecks if r.name != result.name), result]
         else:
             record.add(result)
-            figure, gpu = (
-                result.measurements.get(f"gpu{result.gpu}.h2d.pinned"),
-                record.hardware.gpu(result.gpu),
-            )
+            figure = result.measurements.get(f"gpu{result.gpu}.h2d.pinned")
+            gpu = record.hardware.gpu(result.gpu)
             if figure and figure.conditions and gpu:
                 gpu.pcie.under_load = figure.conditions.link
         self.save()

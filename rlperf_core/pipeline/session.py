@@ -9,7 +9,7 @@ from typing import Any
 
 from rlperf_core.analysis.changes import differences, facts, facts_of
 from rlperf_core.analysis.wording import listing
-from rlperf_core.benchmarks.selection import select
+from rlperf_core.benchmarks.selection import idle_thresholds, select
 from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import RlperfError, UsageError
@@ -17,9 +17,10 @@ from rlperf_core.hardware.discovery import discover, machine_name, software
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
 from rlperf_core.pipeline.run import Progress, Run
-from rlperf_core.privacy import redact
-from rlperf_core.records.run import Record
-from rlperf_core.store.local import Records
+from rlperf_core.privacy import redact, redact_within
+from rlperf_core.records.run import IMPORTED, Record
+from rlperf_core.records.summary import Summary
+from rlperf_core.store.local import HTML_REPORT, Records
 
 
 def this_machine(settings: Settings, home: Home) -> str:
@@ -40,12 +41,10 @@ def open_run(
         known = records.summaries()
         machine = settings.machine or machine_name(hardware, known)
         last = next((run for run in reversed(known) if run.machine == machine), None)
-        unfinished = last if last and not last.finished else None
+        unfinished = last if last and _was_cut_short(last, records) else None
         if resume:
             if unfinished is None:
-                raise UsageError(
-                    f"The latest run of {machine} is not unfinished, so there is nothing to resume."
-                )
+                raise UsageError(f"{machine} has nothing to resume: its latest run is complete.")
             record = records.load(unfinished.id)
             if changes := differences(facts_of(record), facts(hardware, software())):
                 raise UsageError(
@@ -54,7 +53,7 @@ def open_run(
                 )
             settings = _resumed(record.settings, settings)
         else:
-            if unfinished:
+            if unfinished and not unfinished.finished:
                 progress.note(
                     f"Run {unfinished.id} did not finish. `rlperf show {unfinished.id}` has "
                     "what it measured."
@@ -70,24 +69,27 @@ def open_run(
         shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.
         run = Run(settings, home, record, progress)
         progress.note(f"{settings.profile.capitalize()} run {record.id} on {machine}")
+        for note in idle_thresholds(settings, hardware):
+            progress.note(note)
         run.save()
         try:
             yield run
         except (KeyboardInterrupt, SystemExit, RlperfError):
-            if not record.finished:
+            if not record.tracking:
                 progress.note(
                     f"Run {record.id} keeps what it measured. `rlperf run --resume` completes it."
                 )
             raise
 
 
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        joined = " ".join(map(str, value))
-        return value if redact(joined) == joined else redact(joined)
-    return redact(value) if isinstance(value, str) else value
+def _was_cut_short(run: Summary, records: Records) -> bool:
+    """Whether it stopped while it measured, wrote its reports, or published."""
+    if not run.finished:
+        return True
+    if run.tracking or run.profile == IMPORTED:
+        return False
+    reported = (records.folder(run.id) / HTML_REPORT).exists()
+    return not reported or records.load(run.id).flow_run_id is not None
 
 
 def _storable(settings: Settings) -> dict[str, Any]:
@@ -95,7 +97,7 @@ def _storable(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(
         mode="json", exclude_unset=True, exclude={"notify", "serve", "folder"}
     )
-    return dict(_redacted(values))
+    return dict(redact_within(values))
 
 
 def _resumed(stored: dict[str, Any], current: Settings) -> Settings:

@@ -10,7 +10,7 @@ from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
 from rlperf_core.reports.tables import metric_table
 from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
-from rlperf_core.store.local import DESCRIPTION, Records
+from rlperf_core.store.local import DESCRIPTION, HTML_REPORT, Records
 
 
 def short_report(record: Record) -> list[Block]:
@@ -42,4 +42,4 @@ def write_reports(records: Records, record: Record, history: Sequence[Summary]) 
     records.write(record.id, "report.md", markdown.render(blocks))
     records.write(record.id, "summary.md", job_summary(record))
     records.write(record.id, "junit.xml", junit(record))
-    records.write(record.id, "report.html", html.render(blocks))
+    records.write(record.id, HTML_REPORT, html.render(blocks))

@@ -42,10 +42,8 @@ def junit(record: Record) -> str:
     for result in record.benchmarks:
         judged = [name for name, figure in result.measurements.items() if figure.judged]
         for name in judged:
-            metric, findings = (
-                record.metrics[name],
-                [f for f in record.findings if name in f.metrics],
-            )
+            metric = record.metrics[name]
+            findings = [f for f in record.findings if name in f.metrics]
             case(
                 result.stage,
                 name,

@@ -59,9 +59,7 @@ def _learning_details(record: Record, name: str) -> str:
         return number(record.value(f"{name}.{suffix}") or 0)
 
     if f"{name}.iteration_seconds" in record.metrics:
-        frames = (record.benchmark(name) or BenchmarkResult(name=name, status="ok")).parameters.get(
-            "frames", 0
-        )
+        frames = result.parameters.get("frames", 0) if (result := record.benchmark(name)) else 0
         return (
             f"{get('iteration_seconds')} s for {frames:,} frames: {get('collection_seconds')} "
             f"collecting, {get('training_seconds')} training"
@@ -97,6 +95,7 @@ def rl(record: Record) -> Iterator[Block]:
 
 
 def _scaling_table(record: Record, name: str) -> Table:
+    rates = scaling.rates_of(record, name)
     rows = [
         (
             str(n),
@@ -108,7 +107,6 @@ def _scaling_table(record: Record, name: str) -> Table:
             _cell(record, f"{name}.p{n}.cpu_percent"),
             _cell(record, f"{name}.p{n}.memory_mb"),
         )
-        for rates in [scaling.rates_of(record, name)]
         for n, rate in rates.items()
     ]
     header = (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rlperf_core.records.summary import Summary
 from rlperf_core.store.local import SUMMARY, Records
+from rlperf_core.store.tables import LOWER_IS_BETTER
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -48,7 +49,7 @@ def as_csv(table: "DataFrame", runs: Sequence[Summary]) -> str:
 
     # Without this, `check` would read a slower time as a gain.
     lower = {name for run in runs for name, entry in run.entries.items() if entry.lower_is_better}
-    table = table.rename(columns={name: f"{name} (lower is better)" for name in lower})
+    table = table.rename(columns={name: name + LOWER_IS_BETTER for name in lower})
     return str(table.map(inert).rename(columns=inert).to_csv(index=False))
 
 

@@ -15,6 +15,7 @@ from rlperf_core.records.run import FORMAT, Record
 from rlperf_core.records.summary import Summary
 
 RECORD, SUMMARY, DESCRIPTION = "record.json", "summary.json", "description.md"
+HTML_REPORT = "report.html"  # Written last, so a run that has it has all its reports.
 
 _log = logging.getLogger("rlperf")
 

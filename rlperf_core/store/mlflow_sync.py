@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,9 +15,10 @@ from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
 from rlperf_core.records.run import Record, Tracking
 from rlperf_core.records.summary import Summary
+from rlperf_core.store import home_database
 from rlperf_core.store import mlflow_entities as entities
 from rlperf_core.store.local import DESCRIPTION, RECORD, SUMMARY, Records, parse_record
-from rlperf_core.store.tracking import HOME_URI, Request, relocate, uri_label
+from rlperf_core.store.tracking import HOME_URI, Request, is_up, uri_label
 
 # The detector reads a history's newest 39 and oldest 20 runs, and a baseline may start at a
 # decision. Fetching these for each profile keeps a first sync short on a server with thousands.
@@ -30,12 +31,23 @@ def _quoted(text: str) -> str:
     return "'" + "".join("_" if c in "'\"\\`" else c for c in text) + "'"
 
 
+def _home_client(home: Home) -> MlflowClient:
+    home_database.relocate(home)
+    try:
+        return MlflowClient(home.tracking_uri)
+    except MlflowException as error:
+        if "out-of-date database schema" not in str(error):
+            raise
+    home_database.migrate(home)
+    return MlflowClient(home.tracking_uri)
+
+
 class Sync:
     def __init__(self, home: Home, request: Request) -> None:
         self._request, self._records, self._label = request, Records(home), uri_label(home)
-        if self._label == HOME_URI:
-            relocate(home)
-        self._client = MlflowClient(home.tracking_uri)
+        self._client = (
+            _home_client(home) if self._label == HOME_URI else MlflowClient(home.tracking_uri)
+        )
         self._experiment = self._open_experiment(home)
 
     def _open_experiment(self, home: Home) -> str:
@@ -126,27 +138,26 @@ class Sync:
     def pull(self, machine: str) -> None:
         have = {summary.id: summary for summary in self._records.summaries()}
         for run in self._wanted(machine):
-            run_id, decisions = (
-                run.data.tags.get("rlperf.id"),
-                run.data.tags.get("rlperf.decisions", "0"),
-            )
-            if run_id and (run_id not in have or len(have[run_id].decisions) < int(decisions)):
+            run_id = run.data.tags.get("rlperf.id")
+            decisions = int(run.data.tags.get("rlperf.decisions", "0"))
+            if run_id and (run_id not in have or len(have[run_id].decisions) < decisions):
                 try:
                     have[run_id] = self._fetch(run)
                 except (UsageError, MlflowException, OSError) as error:
+                    if not is_up(self._client.tracking_uri):  # Or each run would wait in turn.
+                        raise
                     print(f"Leaving out MLflow run {run.info.run_id}: {error}")
-        gone = self._search(
-            f"tags.machine LIKE {_quoted(machine)}", 1000, view=ViewType.DELETED_ONLY
-        )
-        deleted = {run.info.run_id for run in gone}
-        for summary in have.values():
+        self._follow_deletions(machine, have.values())
+
+    def _follow_deletions(self, machine: str, runs: Iterable[Summary]) -> None:
+        where = f"tags.machine LIKE {_quoted(machine)}"
+        deleted = {run.info.run_id for run in self._search(where, 1000, view=ViewType.DELETED_ONLY)}
+        for summary in runs:
             known = summary.tracking
-            if (
-                known
-                and (known.uri, known.experiment_id, summary.machine)
-                == (self._label, self._experiment, machine)
-                and known.deleted != (known.run_id in deleted)
-            ):
+            if not known or summary.machine != machine:
+                continue
+            is_here = (known.uri, known.experiment_id) == (self._label, self._experiment)
+            if is_here and known.deleted != (known.run_id in deleted):
                 record = self._records.load(summary.id)
                 record.tracking = known.model_copy(update={"deleted": not known.deleted})
                 self._records.save(record)

@@ -16,6 +16,7 @@ from rlperf_core.files import read_user_text
 from rlperf_core.store import cells
 
 MAX_MB = 20
+LOWER_IS_BETTER = " (lower is better)"  # Ends such a header in our exports.
 _TITLE_ROWS = 30
 _ROWS_FOR_STYLE = 200  # Enough to show which decimal mark a file uses.
 _LABEL = re.compile(
@@ -124,6 +125,7 @@ def _fits(name: str, globs: Sequence[str]) -> bool:
 
 
 def _unit_in(header: str) -> str:
+    header = header.removesuffix(LOWER_IS_BETTER)
     bracketed = re.findall(r"[(\[]([^()\[\]]+)[)\]]", header)
     rate = re.search(r"[^\s(\[_]+/s\b", header)
     return rate[0] if rate else cells.time_unit_in(header) or (bracketed[-1] if bracketed else "")

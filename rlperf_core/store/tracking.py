@@ -5,12 +5,13 @@ its calls block for minutes.
 """
 
 import os
-import sqlite3
+import socket
 import subprocess
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from http.client import HTTPException
 from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel
@@ -24,6 +25,8 @@ from rlperf_core.records.run import Tracking
 HOME_URI = "home"  # Stands for the home's own database, wherever the home is moved.
 UI_PORT = 5000
 _DEADLINE = 600
+_PROBE_SECONDS = 3
+_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 
 
@@ -39,18 +42,24 @@ def uri_label(home: Home) -> str:
     return HOME_URI if home.tracking_uri == home.local_tracking_uri else redact(home.tracking_uri)
 
 
-def _is_up(uri: str) -> bool:
+def is_up(uri: str) -> bool:
+    """A quick look, since MLflow itself waits minutes for a dead server or database."""
     parts = urlsplit(uri)
-    if parts.scheme not in ("http", "https"):
-        return True
+    usual_port = _DATABASE_PORTS.get(parts.scheme.partition("+")[0])
     try:
-        address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        urllib.request.urlopen(f"{address}/health", timeout=3).close()
+        if parts.scheme in ("http", "https"):
+            address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+            urllib.request.urlopen(f"{address}/health", timeout=_PROBE_SECONDS).close()
+        elif usual_port and parts.hostname:
+            database = (parts.hostname, parts.port or usual_port)
+            socket.create_connection(database, _PROBE_SECONDS).close()
     except urllib.error.HTTPError as error:
         return error.code < 500
     except OSError as error:
         # Certificates are MLflow's to judge: it has its own settings for them.
         return "CERTIFICATE" in str(error)
+    except (ValueError, HTTPException):  # Not an address, or not an HTTP server.
+        return False
     return True
 
 
@@ -63,7 +72,7 @@ def syncing(home: Home, request: Request) -> Iterator[Callable[[], None]]:
     def unreachable() -> None:
         raise RlperfError(f"MLflow at {label} does not answer. {later}")
 
-    if not _is_up(home.tracking_uri):
+    if not is_up(home.tracking_uri):
         yield unreachable
         return
     opt_out_of_telemetry()
@@ -89,29 +98,6 @@ def syncing(home: Home, request: Request) -> Iterator[Callable[[], None]]:
 def sync(home: Home, request: Request) -> None:
     with syncing(home, request) as wait:
         wait()
-
-
-def relocate(home: Home) -> None:
-    """MLflow stores absolute artifact paths. Point them at wherever the home is now."""
-    if not (database := home.root / "mlflow.db").exists():
-        return
-    here = home.artifacts.as_uri()
-    with closing(sqlite3.connect(database, timeout=30)) as db, db:
-        moved = db.execute(
-            "SELECT experiment_id, artifact_location FROM experiments "
-            "WHERE artifact_location LIKE 'file:%/artifacts' AND artifact_location != ?",
-            (here,),
-        )
-        for experiment, old in moved.fetchall():
-            db.execute(
-                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
-                (here, experiment),
-            )
-            db.execute(
-                "UPDATE runs SET artifact_uri = ? || substr(artifact_uri, ?) WHERE "
-                "experiment_id = ?",
-                (here, len(old) + 1, experiment),
-            )
 
 
 def _ui_base(tracking: Tracking) -> str:

@@ -1,26 +1,20 @@
 """The MLflow UI for a home."""
 
 import os
-import sqlite3
 import subprocess
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
-from rlperf_core.store.tracking import WORKFLOW, Request, relocate, sync
+from rlperf_core.store.home_database import experiment_id
+from rlperf_core.store.tracking import WORKFLOW, Request, sync
 
 
 def _runs_table(home: Home, experiment: str) -> str:
-    if not (home.root / "mlflow.db").exists():
-        return f"#/experiments?{WORKFLOW}"
-    relocate(home)
-    with closing(sqlite3.connect(home.root / "mlflow.db", timeout=30)) as db:
-        row = db.execute(
-            "SELECT experiment_id FROM experiments WHERE name = ?", (experiment,)
-        ).fetchone()
-    return f"#/experiments/{row[0]}/runs?{WORKFLOW}" if row else f"#/experiments?{WORKFLOW}"
+    number = experiment_id(home, experiment)
+    return f"#/experiments{'' if number is None else f'/{number}/runs'}?{WORKFLOW}"
 
 
 @contextmanager

@@ -56,6 +56,11 @@ class Machine:
     def script(self, name, words):
         (self.folder / f"probe.{name}").write_text(words)
 
+    def pids(self):
+        """Of a probe that hangs or litters, and of the processes that it started."""
+        eventually((self.folder / "pids").exists)
+        return [int(pid) for pid in (self.folder / "pids").read_text().split()]
+
     def configure(self, text):
         with (self.folder / "rlperf.toml").open("a") as file:
             file.write(text + "\n")

@@ -25,8 +25,9 @@ def _next_word(name):
 def _misbehave(word):
     folder = Path(os.environ["PROBE_SCRIPTS"])
     if word in ("hang", "litter"):
-        sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
-        (folder / "pids.part").write_text(f"{os.getpid()} {sleeper.pid}")
+        child = subprocess.Popen(["sleep", "300"])
+        orphan = subprocess.getoutput("setsid sleep 300 >/dev/null 2>&1 & echo $!")
+        (folder / "pids.part").write_text(f"{os.getpid()} {child.pid} {orphan}")
         (folder / "pids.part").replace(folder / "pids")
     match word:
         case "hang":

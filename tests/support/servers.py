@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from driving import eventually
-from rlperf_core.processes import free_port, owned
+from rlperf_core.processes import answers, free_port, owned, python_module
 
 
 @contextmanager
@@ -52,33 +52,19 @@ def postgres():
         options = {"cwd": folder, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         if os.geteuid() == 0:  # It refuses to run as root.
             shutil.chown(folder, options.setdefault("user", "nobody"))
-        subprocess.run(
-            [programs / "initdb", "-D", "db", "-U", "test", "-A", "trust", "-N"],
-            check=True,
-            **options,
-        )
-        command = [
-            programs / "postgres",
-            "-D",
-            "db",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(port),
-            "-k",
-            "",
-            "-F",
-        ]
-        with owned(command, grace=5, **options):
-            ready = [
-                programs / "pg_isready",
-                "-q",
-                "-h",
-                "127.0.0.1",
-                "-p",
-                str(port),
-                "-U",
-                "test",
-            ]
+        create = [programs / "initdb", "-D", "db", "-U", "test", "-A", "trust", "-N"]
+        subprocess.run(create, check=True, **options)
+        address = ["-h", "127.0.0.1", "-p", str(port)]
+        with owned([programs / "postgres", "-D", "db", *address, "-k", "", "-F"], 5, **options):
+            ready = [programs / "pg_isready", "-q", *address, "-U", "test"]
             eventually(lambda: subprocess.run(ready).returncode == 0)
             yield f"postgresql+psycopg2://test@127.0.0.1:{port}/postgres"
+
+
+@contextmanager
+def mlflow_server(machine, database, port):
+    command = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", *python_module("mlflow")]
+    options = f"server --backend-store-uri {database} --workers 1 --host 127.0.0.1 --port {port}"
+    with machine.background(*options.split(), command=command, name="mlflow"):
+        eventually(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        yield

@@ -25,10 +25,8 @@ def parse(text: str) -> list[Found]:
     # Warnings, with braces of their own, may stand before and after the JSON.
     if start := re.search(r'\{\s*"nvbandwidth"\s*:', text):
         report = json.JSONDecoder().raw_decode(text, start.start())[0]["nvbandwidth"]
-        found.driver, devices = (
-            report.get("Driver Version"),
-            "\n".join(report.get("GPU Device list", [])),
-        )
+        found.driver = report.get("Driver Version")
+        devices = "\n".join(report.get("GPU Device list", []))
         cases = [
             (case["name"], case.get("bandwidth_matrix", [])) for case in report.get("testcases", [])
         ]

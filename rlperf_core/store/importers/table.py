@@ -6,7 +6,7 @@ from contextlib import suppress
 from rlperf_core.analysis.table_check import Series
 from rlperf_core.store import cells
 from rlperf_core.store.importers.found import Found, slug
-from rlperf_core.store.tables import Sheet
+from rlperf_core.store.tables import LOWER_IS_BETTER, Sheet
 
 _UNITS = {
     r"(gpu\d+|cpu)\.matmul\.\w+": "TFLOP/s",
@@ -32,7 +32,7 @@ def _ours(header: str, series: Series) -> tuple[str, str, float]:
         if re.fullmatch(pattern, name):
             with suppress(cells.CellError):
                 return name, unit, cells.conversion(series.unit or unit, unit)
-    return f"imported.{slug(header)}", series.unit, 1.0
+    return f"imported.{slug(header.removesuffix(LOWER_IS_BETTER))}", series.unit, 1.0
 
 
 def parse(sheet: Sheet) -> list[Found]:

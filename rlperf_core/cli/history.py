@@ -1,0 +1,154 @@
+"""Commands about one machine's past: history and baseline."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from rlperf_core.cli import options as o
+from rlperf_core.errors import UsageError, suggest
+from rlperf_core.home import Home
+
+if TYPE_CHECKING:
+    from rlperf_core.analysis.baseline import History
+
+baseline = typer.Typer(
+    help="Show or move what this machine is compared with.", no_args_is_help=True
+)
+
+
+def _history(home: Home, config: Path | None, machine: str | None) -> "tuple[str, History]":
+    """The named machine's, else this machine's, else that of the only one in the home."""
+    from rlperf_core.analysis.baseline import History
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.hardware.discovery import discover, machine_name
+    from rlperf_core.store import tracking
+    from rlperf_core.store.local import Records
+
+    settings, records = load_settings(config, machine=machine), Records(home)
+    runs = records.summaries()
+    name = settings.machine or machine_name(discover(home.root), runs)
+    if home.tracking_uri != home.local_tracking_uri and not any(r.machine == name for r in runs):
+        home.prepare()
+        tracking.sync(home, tracking.Request(experiment=settings.experiment, machine=name))
+        runs = records.summaries()
+    machines = {run.machine for run in runs if run.finished}
+    if name not in machines and not settings.machine and len(machines) == 1:
+        [name] = machines
+    if name not in machines and (machines or settings.machine):
+        raise UsageError(
+            f"{home.root} has no finished run of '{name}'; pick a --machine. "
+            f"{suggest(name, machines)}"
+        )
+    return name, History(runs, name)
+
+
+def history(
+    metric: Annotated[str, typer.Argument(help="Such as gpu0.h2d.pinned.")],
+    machine: o.Machine = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many runs to print. --json has all.")] = 15,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Show a metric's trend and its change points."""
+    from rlperf_core.analysis.changes import differences, facts_of
+    from rlperf_core.analysis.trend import trend_of
+    from rlperf_core.cli.output import emit
+    from rlperf_core.reports.history import trend_report
+    from rlperf_core.store.local import Records
+
+    records = Records(Home.locate(home))
+    name, past = _history(records.home, config, machine)
+    known = {each for run in past.runs for each in run.entries}
+    if metric not in known:
+        raise UsageError(f"No run of {name} has the metric '{metric}'. {suggest(metric, known)}")
+
+    def changes(before: str, after: str) -> list[str]:
+        return list(map(str, differences(*(facts_of(records.load(r)) for r in (before, after)))))
+
+    trend = trend_of(metric, past.runs, changes)
+    emit(trend_report(trend, limit), json, trend)
+
+
+@baseline.command("show")
+def show_baseline(
+    machine: o.Machine = None,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Show each metric's baseline, and the decisions that moved it."""
+    from rlperf_core.cli.output import emit
+    from rlperf_core.reports.history import baseline_report
+
+    name, past = _history(Home.locate(home), config, machine)
+    levels = past.levels()
+    decisions = [(past.runs[at].id, decision) for at, decision in past.decisions]
+    data = {
+        "machine": name,
+        "metrics": levels,
+        "decisions": [{"run": run, **decision.model_dump()} for run, decision in decisions],
+    }
+    emit(baseline_report(name, levels, decisions), json, data)
+
+
+def _decide(
+    home: Home,
+    config: Path | None,
+    run: str,
+    kind: Literal["accept", "reset"],
+    reason: str | None,
+    json: Path | None,
+) -> None:
+    from rlperf_core.cli.output import emit
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.privacy import redact
+    from rlperf_core.records.run import Decision
+    from rlperf_core.reports.document import Paragraph
+    from rlperf_core.store import tracking
+    from rlperf_core.store.local import Records
+
+    records, experiment = Records(home), load_settings(config).experiment
+    record = records.find(run)
+    if not record.finished:
+        raise UsageError(f"Run {record.id} did not finish, so it cannot be a baseline.")
+    record.decisions.append(
+        decision := Decision(kind=kind, reason=redact(reason or "no reason given"))
+    )
+    records.save(record)
+    start = f"run {record.id}" if kind == "accept" else "its next run"
+    emit(
+        [Paragraph(f"The baseline of {record.machine} now starts at {start}.")],
+        json,
+        {"run": record.id, **decision.model_dump()},
+    )
+    if record.tracking and record.tracking.uri == tracking.uri_label(home):
+        tracking.sync(home, tracking.Request(experiment=experiment))
+
+
+@baseline.command()
+def accept(
+    run: o.RunId = "latest",
+    reason: o.Reason = None,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Take a run's results as the new normal, failed ones too."""
+    _decide(Home.locate(home), config, run, "accept", reason, json)
+
+
+@baseline.command()
+def reset(
+    reason: o.Reason = None,
+    machine: o.Machine = None,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Start the baseline afresh at the next run. No run is deleted."""
+    name, past = _history(place := Home.locate(home), config, machine)
+    if not past.runs:
+        raise UsageError(f"{name} has no baseline to reset.")
+    _decide(place, config, past.runs[-1].id, "reset", reason, json)

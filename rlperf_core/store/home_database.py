@@ -1,0 +1,62 @@
+"""Care of the home's own MLflow database. A user's server or database is never touched."""
+
+import sqlite3
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from rlperf_core.errors import RlperfError
+from rlperf_core.home import Home
+from rlperf_core.processes import python_module
+
+
+def _opened(database: Path) -> "closing[sqlite3.Connection]":
+    return closing(sqlite3.connect(database, timeout=30))
+
+
+def experiment_id(home: Home, name: str) -> int | None:
+    if not home.database.exists():
+        return None
+    with _opened(home.database) as db:
+        row = db.execute("SELECT experiment_id FROM experiments WHERE name = ?", (name,)).fetchone()
+    return int(row[0]) if row else None
+
+
+def relocate(home: Home) -> None:
+    """MLflow stores absolute artifact paths. Point them at wherever the home is now."""
+    if not home.database.exists():
+        return
+    here = home.artifacts.as_uri()
+    with _opened(home.database) as db, db:
+        moved = db.execute(
+            "SELECT experiment_id, artifact_location FROM experiments "
+            "WHERE artifact_location LIKE 'file:%/artifacts' AND artifact_location != ?",
+            (here,),
+        )
+        for experiment, old in moved.fetchall():
+            db.execute(
+                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
+                (here, experiment),
+            )
+            db.execute(
+                "UPDATE runs SET artifact_uri = ? || substr(artifact_uri, ?) WHERE "
+                "experiment_id = ?",
+                (here, len(old) + 1, experiment),
+            )
+
+
+def migrate(home: Home) -> None:
+    """Bring it to this MLflow's schema. Migrations can fail half way, so they run on a copy."""
+    with tempfile.TemporaryDirectory(dir=home.root) as folder, _opened(home.database) as original:
+        draft = Path(folder, "draft.db")
+        with _opened(draft) as copy:
+            original.backup(copy)
+        upgrade = python_module("mlflow", "db", "upgrade", f"sqlite:///{draft}")
+        if subprocess.run(upgrade, check=False).returncode:
+            raise RlperfError(
+                f"This MLflow cannot migrate {home.database}, which is unchanged. If a newer "
+                "MLflow wrote it, install that version"
+            )
+        with _opened(draft) as copy:
+            copy.backup(original)

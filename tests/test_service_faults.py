@@ -1,0 +1,65 @@
+"""Signals and dying servers under `rlperf run`, with real Prefect and MLflow."""
+
+import signal
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from driving import eventually, is_gone
+from rlperf_core.errors import RlperfError
+from rlperf_core.processes import free_port
+from rlperf_core.store import tracking
+from servers import mlflow_server
+
+
+def test_each_signal_ends_every_process_and_the_run_resumes(machine):
+    machine.script("bandwidth", "12 99")
+    machine.script("work", "hang hang hang 7")
+    for at, number in enumerate((signal.SIGINT, signal.SIGTERM, signal.SIGKILL)):
+        with machine.background("run", *["--resume"] * bool(at)) as (process, output):
+            started = machine.pids()
+            started += [child.pid for child in psutil.Process(process.pid).children(True)]
+            process.send_signal(number)
+            assert process.wait(60) in (128 + number, -signal.SIGKILL), output()
+            eventually(lambda started=started: all(map(is_gone, started)), 20)
+        assert "Traceback" not in output()
+        assert number == signal.SIGKILL or "`rlperf run --resume` completes it" in output()
+        (machine.folder / "pids").unlink()
+    record = machine.json("run", "--resume")
+    assert [metric["value"] for metric in record["metrics"].values()] == [12, 7]
+    client = MlflowClient(machine.home.tracking_uri)
+    [published] = client.search_runs([record["tracking"]["experiment_id"]])
+    assert published.data.tags["verdict"] == "pass"
+
+
+def test_mlflow_dies_midway_and_gets_the_run_once_when_it_is_back(machine):
+    port, database = free_port(), f"sqlite:///{machine.folder}/server.db"
+    machine.env["MLFLOW_TRACKING_URI"] = address = f"http://127.0.0.1:{port}"
+    machine.script("work", "wait")
+    with ExitStack() as first_server:
+        first_server.enter_context(mlflow_server(machine, database, port))
+        with machine.background("run") as (process, output):
+            eventually((machine.folder / "waiting").exists)
+            first_server.close()
+            (machine.folder / "go").touch()
+            assert process.wait(120) == 3
+    assert "does not answer" in output()
+    record = machine.records.find("latest")
+    assert (record.verdict, record.tracking) == ("pass", None)
+    with mlflow_server(machine, database, port):
+        resumed = machine.json("run", "--resume")
+        [published] = MlflowClient(address).search_runs([resumed["tracking"]["experiment_id"]])
+    assert published.data.tags["rlperf.id"] == record.id
+    assert "nothing to resume" in machine("run", "--resume", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    "uri", ["http://127.0.0.1:{}", "postgresql+psycopg2://ann:hunter2@127.0.0.1:{}/mlflow"]
+)
+def test_a_dead_server_or_database_is_noticed_without_starting_mlflow(uri, machine, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.format(free_port()))
+    with pytest.raises(RlperfError, match="does not answer") as raised:
+        tracking.sync(machine.home, tracking.Request(experiment="rlperf"))
+    assert "hunter2" not in str(raised.value)

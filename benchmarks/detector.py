@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--series", type=Path)
     parser.add_argument("--seed", type=int, default=2)
-    parser.add_argument("--windows", type=int, default=2000, help="for each shape of noise")
+    parser.add_argument("--windows", type=int, default=6000, help="for each shape of noise")
     options = parser.parse_args()
     rng, console = random.Random(options.seed), Console(width=110)
     shapes = {s: [simulated_window(rng, s) for _ in range(options.windows)] for s in SHAPES}

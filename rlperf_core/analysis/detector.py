@@ -16,7 +16,7 @@ Rule = Literal["step", "lasting", "drift"]
 
 WINDOW = 30
 # Chosen for at most 0.2% false alarms on seed 1 of benchmarks/detector.py, which reports on seed 2.
-_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.8, 6.0, 0.028, 0.04
+_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.8, 6.0, 0.025, 0.035
 _OUTLIER = 6.5
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04
@@ -64,18 +64,18 @@ def spread(levels: Sequence[float]) -> float:
     return math.sqrt(max(both_sides, (slow_side + both_sides) / 2) / (len(kept) - 1))
 
 
-def _bar(noise: float) -> float:
-    """How many sigmas a loss must be. Noisy metrics have heavier tails, so they need more."""
-    noisiness = min(1.0, max(0.0, (noise - _QUIET) / (_NOISY - _QUIET)))
-    return _QUIET_BAR + (_NOISY_BAR - _QUIET_BAR) * noisiness
-
-
-def _noise(levels: Sequence[float], assumed: float) -> float:
-    runs = len(levels)
+def _noise_and_bar(levels: Sequence[float], assumed: float) -> tuple[float, float]:
+    """The noise as a standard deviation, and how many of those a loss must be."""
+    runs, centre = len(levels), median(levels)
     # Few runs can agree by luck, so their spread is widened, and the assumed noise is a floor.
-    measured = spread(levels) * (1 + 6 / runs**1.7)
+    widening = 1 + 6 / runs**1.7
     floor = assumed * max(0.0, 1 - (runs - 1) / _TRUSTED_AFTER) * math.sqrt(1 + 1 / runs)
-    return max(measured, floor, 1e-9)
+    noise = max(spread(levels) * widening, floor, 1e-9)
+    # Noisy metrics have heavier tails, so they need more. That is read from the typical run: a
+    # tail that the history shows is in `noise` already, and would otherwise count twice.
+    typical = max(_MAD_TO_SIGMA * median(abs(x - centre) for x in levels) * widening, floor)
+    noisiness = min(1.0, max(0.0, (typical - _QUIET) / (_NOISY - _QUIET)))
+    return noise, _QUIET_BAR + (_NOISY_BAR - _QUIET_BAR) * noisiness
 
 
 def loss_of(drop: float) -> float:
@@ -104,7 +104,7 @@ def assess(
 
     def against(span: slice, level: float, rule: Rule, shrink: float = 1.0) -> Assessment:
         reference = levels[span]
-        noise, centre = _noise(reference, limits.noise), median(reference)
+        (noise, bar), centre = _noise_and_bar(reference, limits.noise), median(reference)
         return Assessment(
             "warn",
             baseline=median(values[span]),
@@ -112,7 +112,7 @@ def assess(
             noise=noise,
             runs=len(reference),
             rule=rule,
-            margin=abs(centre - level) / (noise * shrink) - _bar(noise),
+            margin=abs(centre - level) / (noise * shrink) - bar,
         )
 
     def before(recent: int) -> slice:

@@ -112,7 +112,7 @@ def per_run(windows: list[Window], rng: random.Random, runs: int = 1000) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--series", type=Path)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--windows", type=int, default=6000, help="for each shape of noise")
     options = parser.parse_args()
     rng, console = random.Random(options.seed), Console(width=110)

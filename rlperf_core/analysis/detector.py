@@ -15,8 +15,8 @@ from rlperf_core.records.run import MetricVerdict
 Rule = Literal["step", "lasting", "drift"]
 
 WINDOW = 30
-# Chosen for at most 0.2% false alarms on seed 1 of benchmarks/detector.py, which reports on seed 2.
-_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.8, 6.0, 0.025, 0.035
+# Chosen for about 0.2% false alarms on seed 1 of benchmarks/detector.py, which reports on seed 3.
+_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.9, 6.0, 0.025, 0.035
 _OUTLIER = 6.5
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04

@@ -79,13 +79,14 @@ class TerminalProgress:
         self.close()
         if result.status == "skipped":
             return
-        sampled = [figure for figure in result.measurements.values() if figure.samples]
-        detail = result.reason or ", ".join(
-            quantity(figure.value, figure.unit) for figure in sampled
+        figures = (
+            f"{name.removeprefix(result.name)[1:]} {quantity(figure.value, figure.unit)}".strip()
+            for name, figure in result.measurements.items()
+            if figure.samples
         )
-        name = (
-            result.name + " (again)" * again + f" (try {result.attempts})" * (result.attempts > 1)
-        )
+        detail = result.reason or ", ".join(figures)
+        name = result.name + " (again)" * again
+        name += f" (try {result.attempts})" * (result.attempts > 1)
         status = (f"{result.status:>6}", _STYLES[result.status])
         line = Text.assemble(status, f"  {name:<26}{result.seconds:>4.0f} s  {printable(detail)}")
         self._console.print(line, soft_wrap=True)

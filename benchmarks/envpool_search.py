@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
+from rlperf_core.benchmarks.catalogue import catalogue
 from rlperf_core.benchmarks.envs.engine import Setting
 from rlperf_core.benchmarks.envs.pool import Async
 from rlperf_core.hardware.discovery import discover
@@ -19,18 +20,20 @@ from rlperf_core.harness.benchmark import Context
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import wall_timer
 
-ROUNDS, FINALISTS = 20, 3
+NAME, ROUNDS, FINALISTS = "atari.envpool_async", 20, 3
 
 
 def main() -> None:
     context = Context(hardware=discover(Path()), scratch=Path(), environments=Path())
-    benchmark, cpus = Async(name="pong"), context.hardware.cpu.usable
+    [benchmark] = [b for b in catalogue(context.hardware, "standard") if b.name == NAME]
+    assert isinstance(benchmark, Async)
+    cpus = context.hardware.cpu.usable
     meter = Meter(benchmark, context)
 
     start = time.monotonic()
     benchmark.measure(meter)
     search_seconds = time.monotonic() - start
-    chosen = Setting(**meter.result.measurements["pong.best"].settings)
+    chosen = Setting(**meter.result.measurements[f"{NAME}.best"].settings)
 
     workers = sorted({max(1, cpus // 2), cpus, cpus + max(1, cpus // 2), 2 * cpus})
     grid = [

@@ -98,6 +98,18 @@ def test_a_batched_population_moves_as_plain_torch_loops_do():
     assert np.abs(batched.qpos - start).max() > 1
 
 
+def test_a_staggered_population_restarts_one_individual_at_a_time():
+    population, restarts = loops.BatchedLoop(scene.build(), seed=0, size=4), {}
+    population.stagger()
+    clocks = population._batch.bind("time").reshape(4)
+    assert clocks == pytest.approx([0, 2.5, 5, 7.5])
+    for step in range(scene.EPISODE_STEPS):
+        population.step()
+        restarts |= dict.fromkeys(np.flatnonzero(clocks < 0.015).tolist(), step)
+    assert restarts == {0: 0, 3: 250, 2: 500, 1: 750}
+    population.check()
+
+
 def test_a_robot_senses_food_in_its_own_frame():
     qpos = np.full(21, 1e4)
     qpos[:3] = 0, 0, np.pi / 2

@@ -117,6 +117,7 @@ def _atari(full: bool) -> Iterator[Benchmark]:
     yield gym_vector.Subprocess(name="atari.subprocess", search_seconds=search / 2)
     yield SampleFactory(name="atari.sample_factory", sweep=full)
     yield pool.Sync(name="atari.envpool_sync", search_seconds=search)
-    yield pool.Async(name="atari.envpool_async", search_seconds=search)
+    # It has the most settings to choose from.
+    yield pool.Async(name="atari.envpool_async", search_seconds=60 if full else 12)
     yield pool.Numa(name="atari.envpool_numa", search_seconds=search)
     yield gym_vector.AleVector(name="atari.ale_vector", search_seconds=search)

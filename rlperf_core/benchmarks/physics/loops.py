@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING
 import mujoco
 import numpy as np
 from mujoco.batch import Batch
+from numpy.typing import NDArray
 
 from rlperf_core.benchmarks.physics import scene
 from rlperf_core.harness.benchmark import require
 
 if TYPE_CHECKING:
     from torch import nn
+
+Individuals = NDArray[np.intp]
 
 
 class Loop:
@@ -99,8 +102,8 @@ def torch_network(population: scene.Population, individual: int) -> "nn.Module":
         (first, population.first, population.first_bias),
         (second, population.second, population.second_bias),
     ):
-        layer.weight.data = torch.tensor(weight[individual].T)
-        layer.bias.data = torch.tensor(bias[individual, 0])
+        layer.weight.data = torch.tensor(weight[..., individual].T)
+        layer.bias.data = torch.tensor(bias[:, 0, individual])
     return nn.Sequential(first, nn.Tanhshrink(), second, nn.Tanh())
 
 
@@ -112,12 +115,31 @@ class BatchedLoop(Loop):
         self._ctrl = self._batch.bind("ctrl")
         super().__init__(self._batch.bind("qpos"), self._batch.warning[..., 1], seed)
         self.population = scene.Population(size, self.rng)
-        self.work = size
+        self.work, self._ages = size, np.zeros(size, dtype=np.intp)
 
-    def restart(self) -> None:
-        self._batch.reset()
-        self.qpos[:] = [scene.starting_positions(self.rng) for _ in self.qpos]
+    def stagger(self) -> None:
+        """Spread the individuals evenly over an episode.
 
-    def advance(self) -> None:
+        Steps get dearer as robots gather and touch. In step with each other, they would make the
+        rate depend on how long it is sampled.
+        """
+        self._ages = np.arange(self.work) * scene.EPISODE_STEPS // self.work
+        self.restart()
+        for age in range(self._ages[-1]):
+            self.advance(np.flatnonzero(self._ages > age))
+
+    def step(self) -> None:
+        if (ended := np.flatnonzero(self._ages % scene.EPISODE_STEPS == 0)).size:
+            self._require_stable()
+            self.restart(ended)
+        self.advance()
+        self._ages += 1
+
+    def restart(self, who: Individuals | None = None) -> None:
+        who = np.arange(self.work) if who is None else who
+        self._batch.reset(who)
+        self.qpos[who] = self._start[who] = [scene.starting_positions(self.rng) for _ in who]
+
+    def advance(self, who: Individuals | None = None) -> None:
         self._ctrl[:] = self.population.act(scene.sense(self.qpos))
-        self._batch.step()
+        self._batch.step(who)

@@ -79,14 +79,14 @@ class Population:
     """One 5→3→2 network for each individual; an individual's five robots share it."""
 
     def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self.first = rng.normal(size=(size, INPUTS, HIDDEN))
-        self.first_bias = rng.normal(size=(size, 1, HIDDEN))
-        self.second = rng.normal(size=(size, HIDDEN, OUTPUTS))
-        self.second_bias = rng.normal(size=(size, 1, OUTPUTS))
+        self.first = rng.normal(size=(INPUTS, HIDDEN, size))
+        self.first_bias = rng.normal(size=(HIDDEN, 1, size))
+        self.second = rng.normal(size=(HIDDEN, OUTPUTS, size))
+        self.second_bias = rng.normal(size=(OUTPUTS, 1, size))
 
     def act(self, inputs: Array) -> Array:
         """Wheel commands of shape (individuals, robots × 2)."""
-        hidden = np.ascontiguousarray(inputs) @ self.first + self.first_bias
+        hidden = np.einsum("irn,ihn->hrn", inputs.T, self.first) + self.first_bias
         hidden -= np.tanh(hidden)  # Tanhshrink
-        wheels: Array = np.tanh(hidden @ self.second + self.second_bias)
-        return wheels.reshape(len(inputs), -1)
+        wheels: Array = np.tanh(np.einsum("hrn,hon->orn", hidden, self.second) + self.second_bias)
+        return wheels.T.reshape(len(inputs), -1)

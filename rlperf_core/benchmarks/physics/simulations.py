@@ -4,12 +4,13 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, FilePath
 
 from rlperf_core.benchmarks.physics.scaling import Scaling
-from rlperf_core.harness.benchmark import BadParameter, Context
+from rlperf_core.harness.benchmark import BadParameter, Context, Preparation
 from rlperf_core.harness.sampling import Workload
 
 if TYPE_CHECKING:
@@ -55,12 +56,24 @@ class Physics(Simulation):
 class Batched(Simulation):
     """A population of five-robot scenes in mujoco.batch, each with its own network."""
 
+    setup_seconds = 4.0
     individuals: int = Field(256, ge=1)
 
-    def loop(self, seed: int) -> "Loop":
-        from rlperf_core.benchmarks.physics import loops, scene
+    def prepare(self, case: str, context: Context) -> Preparation:
+        self.loop(self.seed)  # Staggering takes seconds, so the workers fork from one population.
+        return super().prepare(case, context)
 
-        return loops.BatchedLoop(scene.build(), seed, self.individuals)
+    def loop(self, seed: int) -> "Loop":
+        return _staggered_population(self.seed, self.individuals)
+
+
+@cache
+def _staggered_population(seed: int, individuals: int) -> "Loop":
+    from rlperf_core.benchmarks.physics import loops, scene
+
+    population = loops.BatchedLoop(scene.build(), seed, individuals)
+    population.stagger()
+    return population
 
 
 class Mjcf(Simulation):

@@ -16,6 +16,7 @@ from rlperf_core.pipeline import budget
 from rlperf_core.records.results import BenchmarkResult, Failure, Stage
 from rlperf_core.records.run import Record
 from rlperf_core.store.local import Records
+from rlperf_core.store.tracking import Syncer
 
 # Kept back from a budget for judging, reporting and publishing.
 _CLOSING_SECONDS = 10
@@ -32,13 +33,13 @@ class Progress(Protocol):
 class Run:
     # With slots, Prefect stores a placeholder for this parameter, not the user's settings.
     __slots__ = (
-        "_began", "_history", "benchmarks", "context", "home", "problems", "progress", "record",
-        "records", "settings",
+        "_began", "_history", "benchmarks", "context", "home", "mlflow", "problems", "progress",
+        "record", "records", "settings",
     )  # fmt: skip
 
     def __init__(self, settings: Settings, home: Home, record: Record, progress: Progress) -> None:
         self.settings, self.home, self.record, self.progress = settings, home, record, progress
-        self.records = Records(home)
+        self.records, self.mlflow = Records(home), Syncer(home)
         self.problems: list[str] = []  # Services that could not do their work.
         self.benchmarks = select(settings, record.hardware)
         self.context = Context(

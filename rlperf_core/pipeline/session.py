@@ -80,6 +80,8 @@ def open_run(
                     f"Run {record.id} keeps what it measured. `rlperf run --resume` completes it."
                 )
             raise
+        finally:
+            run.mlflow.close()
 
 
 def _was_cut_short(run: Summary, records: Records) -> bool:

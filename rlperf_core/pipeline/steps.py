@@ -25,12 +25,12 @@ def fetching_history(run: Run) -> Iterator[None]:
     request = tracking.Request(
         experiment=run.settings.experiment, machine=run.record.machine, gpus=gpus
     )
-    with tracking.syncing(run.home, request) as wait:
-        yield
-        try:
-            wait()
-        except RlperfError as error:
-            run.progress.note(f"{error} Until then it is judged by the home's history.")
+    run.mlflow.begin(request)
+    yield
+    try:
+        run.mlflow.wait()
+    except RlperfError as error:
+        run.progress.note(f"{error} It is judged by the home's history.")
 
 
 def confirm(run: Run, measure: Measure, bandwidth_only: bool = False) -> None:
@@ -85,7 +85,8 @@ def report(run: Run) -> None:
 def publish(run: Run) -> None:
     """A dead MLflow loses nothing: the record waits in the home for the next sync."""
     try:
-        tracking.sync(run.home, tracking.Request(experiment=run.settings.experiment))
+        run.mlflow.begin(tracking.Request(experiment=run.settings.experiment))
+        run.mlflow.wait()
     except RlperfError as error:
         run.problems.append(str(error))
     run.record.tracking = run.records.load(run.record.id).tracking

@@ -1,5 +1,6 @@
-"""The process that talks to MLflow: `python -m rlperf_core.store.mlflow_sync HOME REQUEST`."""
+"""The process that talks to MLflow. Its argument is the home, and each line of input a request."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -177,13 +178,19 @@ class Sync:
 
 
 def main() -> None:
-    home, request = Home(Path(sys.argv[1])), Request.model_validate_json(sys.argv[2])
-    # Two processes can neither create the database at once, nor be trusted to publish once.
-    with FileLock(home.root / ".mlflow.lock"):
-        sync = Sync(home, request)
-        sync.push()
-        if request.machine:
-            sync.pull(request.machine)
+    # A reply is a line on standard output, so MLflow's own chatter has to go elsewhere. The pipe
+    # closes only when this process does, after any traceback.
+    home, replies = Home(Path(sys.argv[1])), os.dup(1)
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        request = Request.model_validate_json(line)
+        # Two processes can neither create the database at once, nor be trusted to publish once.
+        with FileLock(home.root / ".mlflow.lock"):
+            sync = Sync(home, request)
+            sync.push()
+            if request.machine:
+                sync.pull(request.machine)
+        os.write(replies, b"done\n")
 
 
 if __name__ == "__main__":

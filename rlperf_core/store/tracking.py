@@ -5,13 +5,16 @@ its calls block for minutes.
 """
 
 import os
+import select
 import socket
 import subprocess
+import tempfile
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPException
+from typing import IO
 from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel
@@ -63,41 +66,65 @@ def is_up(uri: str) -> bool:
     return True
 
 
-@contextmanager
-def syncing(home: Home, request: Request) -> Iterator[Callable[[], None]]:
-    """Start a sync in the background. The yielded call waits, and raises if it failed."""
-    label, log = uri_label(home), home.logs / "mlflow.log"
-    later = "The run is saved in the home, and the next run publishes it."
+class Syncer:
+    """Has the MLflow process do one request at a time. It lives until `close`."""
 
-    def unreachable() -> None:
-        raise RlperfError(f"MLflow at {label} does not answer. {later}")
+    def __init__(self, home: Home) -> None:
+        self._home, self._stack = home, ExitStack()
+        self._worker: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+        self._is_busy = False  # With a request that no one waited for.
 
-    if not is_up(home.tracking_uri):
-        yield unreachable
-        return
-    opt_out_of_telemetry()
-    command = python_module("rlperf_core.store.mlflow_sync", home.root, request.model_dump_json())
-    environment = {**_IMPATIENT, **os.environ}
-    with owned(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as worker:
+    def close(self) -> None:
+        self._worker, self._is_busy = None, False
+        self._stack.close()
 
-        def wait() -> None:
-            try:
-                output = redact(worker.communicate(timeout=_DEADLINE)[0].decode(errors="replace"))
-            except subprocess.TimeoutExpired:
-                unreachable()
-            if worker.returncode:
-                log.write_text(output)
-                cause = output.strip().rpartition("\n")[2][:300]
-                raise RlperfError(f"MLflow ({label}) failed: {cause} (see {log}). {later}")
+    def begin(self, request: Request) -> None:
+        """It works in the background until `wait`."""
+        if self._is_busy or (self._worker and self._worker[0].poll() is not None):
+            self.close()
+        if not is_up(self._home.tracking_uri):
+            return
+        self._worker, self._is_busy = self._worker or self._start(), True
+        assert self._worker[0].stdin is not None
+        with suppress(BrokenPipeError):  # `wait` says why.
+            self._worker[0].stdin.write(request.model_dump_json().encode() + b"\n")
 
-        yield wait
+    def _start(self) -> "tuple[subprocess.Popen[bytes], IO[bytes]]":
+        opt_out_of_telemetry()
+        output = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        command = python_module("rlperf_core.store.mlflow_sync", self._home.root)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
+        running = owned(command, 0, env={**_IMPATIENT, **os.environ}, bufsize=0, **pipes)
+        return self._stack.enter_context(running), output
+
+    def wait(self) -> None:
+        label = uri_label(self._home)
+        if problem := self._problem(label):
+            self.close()
+            raise RlperfError(f"{problem}. The run is saved in the home, and is published later.")
+        self._is_busy = False
+        # Using the process again saves seconds, but a connection may not survive the run between.
+        if label != HOME_URI:
+            self.close()
+
+    def _problem(self, label: str) -> str | None:
+        replies = self._worker[0].stdout if self._worker else None
+        if not self._worker or not replies or not select.select([replies], [], [], _DEADLINE)[0]:
+            return f"MLflow at {label} does not answer"
+        if replies.readline():
+            return None
+        (output := self._worker[1]).seek(0)
+        text, log = redact(output.read().decode(errors="replace")), self._home.logs / "mlflow.log"
+        with suppress(OSError):
+            log.write_text(text)
+        cause = text.strip().rpartition("\n")[2][:300]
+        return f"MLflow ({label}) failed: {cause} (see {log})"
 
 
 def sync(home: Home, request: Request) -> None:
-    with syncing(home, request) as wait:
-        wait()
+    with closing(Syncer(home)) as syncer:
+        syncer.begin(request)
+        syncer.wait()
 
 
 def _ui_base(tracking: Tracking) -> str:

@@ -5,14 +5,13 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
 from mlflow import MlflowClient
 
 from driving import Machine, eventually
 from rlperf_core.analysis.fleet import Member, mark_outliers
 from rlperf_core.processes import answers, free_port, python_module
 from rlperf_core.records.summary import Entry
-from servers import mlflow_server, postgres
+from servers import mlflow_server, post_to_prefect, postgres
 
 PREFECT = python_module("prefect")
 DEPLOYMENT_FILE = Path(__file__).parent.parent / "deployments/prefect.yaml"
@@ -34,14 +33,10 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
         stack.enter_context(desk.background(*options.split(), command=PREFECT, name="prefect"))
         stack.enter_context(mlflow_server(desk, database, mlflow_port))
         eventually(lambda: answers(shared["PREFECT_API_URL"] + "/health"))
-        with httpx.Client(
-            base_url=shared["PREFECT_API_URL"], trust_env=False, timeout=60
-        ) as client:
-            client.post(
-                "/work_pools/", json={"name": "rlperf", "type": "process"}
-            ).raise_for_status()
-            for name in ("node-1", "node-2"):
-                client.post("/work_pools/rlperf/queues", json={"name": name}).raise_for_status()
+        pools = shared["PREFECT_API_URL"] + "/work_pools/"
+        post_to_prefect(pools, {"name": "rlperf", "type": "process"})
+        for name in ("node-1", "node-2"):
+            post_to_prefect(pools + "rlperf/queues", {"name": name})
         workers = {}
         for name, rate in (("node-1", "12.8"), ("node-2", "6.0")):
             home = tmp_path / name

@@ -17,7 +17,7 @@ from rlperf_core.home import Home
 from rlperf_core.pipeline.alerts import Alerts
 from rlperf_core.pipeline.watch import wait_for_idle_gpus
 from rlperf_core.processes import free_port
-from servers import http_server
+from servers import http_server, post_to_prefect
 
 
 class Served:
@@ -34,9 +34,7 @@ class Served:
 
     def post(self, path, body):
         login = tuple((self.machine.home.prefect / "secret").read_text().split(":"))
-        return httpx.post(
-            self.url + path, json=body, auth=login, timeout=60, trust_env=False
-        ).raise_for_status()
+        return post_to_prefect(self.url + path, body, login)
 
     def send(self, payload):
         resource = {"prefect.resource.id": "rlperf.machine.box"}

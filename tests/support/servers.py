@@ -10,10 +10,21 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import httpx
 import pytest
 
 from driving import eventually
 from rlperf_core.processes import answers, free_port, owned, python_module
+
+
+def post_to_prefect(url, body, login=None):
+    """Prefect answers 503 while its SQLite database is locked, and expects clients to retry."""
+
+    def answer():
+        response = httpx.post(url, json=body, auth=login, timeout=60, trust_env=False)
+        return response.status_code != 503 and response
+
+    return eventually(answer).raise_for_status()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -70,8 +71,9 @@ def is_alive(home: Home) -> bool:
 def use_existing(home: Home) -> bool:
     """Point Prefect at the user's server, or else at this home's `rlperf serve`."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    # The default waits a minute for a dead server.
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "1")
+    # A healthy server answers 503 whenever two writes meet in SQLite, so one retry is too few. The
+    # default waits a minute for each call to a dead one.
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
     if os.environ.get("PREFECT_API_URL"):
         return True
@@ -87,6 +89,20 @@ def log_to_file(home: Home) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.getLogger().addHandler(handler)
     logging.raiseExceptions = False  # Or a dead server fills the terminal with logging errors.
+
+
+def _stop_retrying_after(pid: int) -> None:
+    """No one restarts a run's own server, and a flow makes several calls on its way out."""
+    from prefect.settings import get_current_settings
+
+    client = get_current_settings().client
+
+    def watch() -> None:
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        client.max_retries = 0
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager
@@ -124,6 +140,8 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
             wait_until_serving("Prefect", server, f"{url}/health", log)
             if lasting:
                 _address_file(home).write_text(json.dumps({"url": url, "pid": server.pid}))
+            else:
+                _stop_retrying_after(server.pid)
 
         try:
             yield wait

@@ -129,6 +129,7 @@ def test_fail_fast_stops_after_the_gate(story, tmp_path):
 def test_dead_services_lose_nothing_and_the_run_is_published_once_later(story, tmp_path):
     machine = copy_of(story, tmp_path)
     machine.env["MLFLOW_TRACKING_URI"] = f"http://ann:hunter2@127.0.0.1:{free_port()}"
+    machine.env["PREFECT_LOGGING_LEVEL"] = "DEBUG"  # Which shows the client's retries.
     machine.script("bandwidth", "wait")
     machine.script("work", "500")
     with machine.background("run", "--set", "thresholds.*.fail=90") as (process, output):
@@ -140,6 +141,7 @@ def test_dead_services_lose_nothing_and_the_run_is_published_once_later(story, t
         assert process.wait(120) == 3
     assert "MLflow at http://***@127.0.0.1" in output()
     assert "Prefect could not run the flow" in output()
+    assert (machine.home.logs / "prefect.log").read_text().count("Another attempt") <= 1
     assert all(is_gone(child.pid) for child in children)
     record = machine.records.find("latest")
     assert (list(record.metrics), record.verdict, record.tracking) == (

@@ -1,6 +1,7 @@
 """Signals and dying servers under `rlperf run`, with real Prefect and MLflow."""
 
 import signal
+import sys
 from contextlib import ExitStack
 
 import psutil
@@ -11,7 +12,7 @@ from driving import eventually, is_gone
 from rlperf_core.errors import RlperfError
 from rlperf_core.processes import free_port
 from rlperf_core.store import tracking
-from servers import mlflow_server
+from servers import http_server, mlflow_server
 
 
 def test_each_signal_ends_every_process_and_the_run_resumes(machine):
@@ -63,3 +64,18 @@ def test_a_dead_server_or_database_is_noticed_without_starting_mlflow(uri, machi
     with pytest.raises(RlperfError, match="does not answer") as raised:
         tracking.sync(machine.home, tracking.Request(experiment="rlperf"))
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_prefect_server_that_is_busy_several_times_in_a_row_is_no_error(machine):
+    program = """
+from rlperf_core.flows import server
+from rlperf_core.home import Home
+server.use_existing(Home.locate())
+from rlperf_core.flows import api
+with api.connected():
+    print("connected")
+"""
+    with http_server(busy=3) as (address, _):
+        machine.env |= {"PREFECT_API_URL": address, "PREFECT_HOME": str(machine.folder)}
+        with machine.background(program, command=[sys.executable, "-c"]) as (process, output):
+            assert (process.wait(120), output()) == (0, "connected\n")

@@ -28,9 +28,9 @@ def post_to_prefect(url, body, login=None):
 
 
 @contextmanager
-def http_server(download=b""):
-    """Yields its address, and the list of JSON bodies that were posted to it."""
-    posted = []
+def http_server(download=b"", busy=0):
+    """Yields its address, and the JSON bodies posted to it. The first `busy` answers are 503."""
+    posted, statuses = [], iter([503] * busy)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -38,7 +38,8 @@ def http_server(download=b""):
             self.do_GET()
 
         def do_GET(self):
-            self.send_response(200)
+            self.send_response(next(statuses, 200))
+            self.send_header("Retry-After", "0")
             self.send_header("Content-Length", str(len(download)))
             self.end_headers()
             self.wfile.write(download)

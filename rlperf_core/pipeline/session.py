@@ -41,11 +41,10 @@ def open_run(
         known = records.summaries()
         machine = settings.machine or machine_name(hardware, known)
         last = next((run for run in reversed(known) if run.machine == machine), None)
-        unfinished = last if last and _was_cut_short(last, records) else None
         if resume:
-            if unfinished is None:
+            if not last or not _was_cut_short(last, records):
                 raise UsageError(f"{machine} has nothing to resume: its latest run is complete.")
-            record = records.load(unfinished.id)
+            record = records.load(last.id)
             if changes := differences(facts_of(record), facts(hardware, software())):
                 raise UsageError(
                     f"The machine changed since run {record.id} began "
@@ -53,10 +52,9 @@ def open_run(
                 )
             settings = _resumed(record.settings, settings)
         else:
-            if unfinished and not unfinished.finished:
+            if last and not last.finished:
                 progress.note(
-                    f"Run {unfinished.id} did not finish. `rlperf show {unfinished.id}` has "
-                    "what it measured."
+                    f"Run {last.id} did not finish. `rlperf show {last.id}` has what it measured."
                 )
             record = Record(
                 machine=machine,

@@ -14,7 +14,7 @@ import urllib.request
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPException
-from typing import IO
+from typing import IO, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel
@@ -66,12 +66,17 @@ def is_up(uri: str) -> bool:
     return True
 
 
+class _Worker(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    errors: IO[bytes]
+
+
 class Syncer:
     """Has the MLflow process do one request at a time. It lives until `close`."""
 
     def __init__(self, home: Home) -> None:
         self._home, self._stack = home, ExitStack()
-        self._worker: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+        self._worker: _Worker | None = None
         self._is_busy = False  # With a request that no one waited for.
 
     def close(self) -> None:
@@ -80,22 +85,22 @@ class Syncer:
 
     def begin(self, request: Request) -> None:
         """It works in the background until `wait`."""
-        if self._is_busy or (self._worker and self._worker[0].poll() is not None):
+        if self._is_busy or (self._worker and self._worker.process.poll() is not None):
             self.close()
         if not is_up(self._home.tracking_uri):
             return
         self._worker, self._is_busy = self._worker or self._start(), True
-        assert self._worker[0].stdin is not None
+        assert self._worker.process.stdin is not None
         with suppress(BrokenPipeError):  # `wait` says why.
-            self._worker[0].stdin.write(request.model_dump_json().encode() + b"\n")
+            self._worker.process.stdin.write(request.model_dump_json().encode() + b"\n")
 
-    def _start(self) -> "tuple[subprocess.Popen[bytes], IO[bytes]]":
+    def _start(self) -> _Worker:
         opt_out_of_telemetry()
         output = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = python_module("rlperf_core.store.mlflow_sync", self._home.root)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
         running = owned(command, 0, env={**_IMPATIENT, **os.environ}, bufsize=0, **pipes)
-        return self._stack.enter_context(running), output
+        return _Worker(self._stack.enter_context(running), output)
 
     def wait(self) -> None:
         label = uri_label(self._home)
@@ -108,12 +113,12 @@ class Syncer:
             self.close()
 
     def _problem(self, label: str) -> str | None:
-        replies = self._worker[0].stdout if self._worker else None
+        replies = self._worker.process.stdout if self._worker else None
         if not self._worker or not replies or not select.select([replies], [], [], _DEADLINE)[0]:
             return f"MLflow at {label} does not answer"
         if replies.readline():
             return None
-        (output := self._worker[1]).seek(0)
+        (output := self._worker.errors).seek(0)
         text, log = redact(output.read().decode(errors="replace")), self._home.logs / "mlflow.log"
         with suppress(OSError):
             log.write_text(text)

@@ -18,11 +18,16 @@ from statistics import fmean, median, stdev
 from rich.console import Console
 from rich.table import Table
 
-from rlperf_core.analysis.detector import assess, within_run_noise
+from rlperf_core.analysis.confirmation import has_recovered
+from rlperf_core.analysis.detector import Assessment, assess, within_run_noise
 from rlperf_core.analysis.thresholds import Thresholds
 
+# A window has one value more than the runs that are judged: a run's second measurement is stood in
+# for by the value that follows it.
 Window = list[float]
-LENGTH, QUIET = 31, 0.03
+Rule = Callable[[Window, float], bool]  # The runs so far, and the last one's second measurement.
+RUNS, QUIET = 31, 0.03
+LENGTH = RUNS + 1
 SHAPES = ("normal", "skewed", "two-level", "outliers", "wandering")
 
 
@@ -31,17 +36,30 @@ def scaled_mad(values: Window) -> float:
     return 1.4826 * median(abs(value - centre) for value in values)
 
 
-def ours(window: Window) -> bool:
-    return assess(window[:-1], window[-1], Thresholds()).verdict in ("warn", "fail")
+def judged(runs: Window) -> Assessment:
+    return assess(runs[:-1], runs[-1], Thresholds())
 
 
-RULES: dict[str, Callable[[Window], bool]] = {
-    "5% below the mean (SuperBench)": lambda w: w[-1] < 0.95 * fmean(w[:-1]),
-    "z below -5 (Conbench)": lambda w: w[-1] < fmean(w[:-1]) - 5 * stdev(w[:-1]),
-    "5% and 3.5 MADs below the median": lambda w: (
+def is_alarm(found: Assessment) -> bool:
+    return found.verdict in ("warn", "fail")
+
+
+def stands(runs: Window, again: float) -> bool:
+    found = judged(runs)
+    if (found.verdict, found.rule) != ("warn", "step"):
+        return is_alarm(found)
+    recovered = has_recovered(found.baseline or 0, runs[-1], again)
+    return not recovered or is_alarm(judged([*runs[:-1], again]))
+
+
+RULES: dict[str, Rule] = {
+    "5% below the mean (SuperBench)": lambda w, _: w[-1] < 0.95 * fmean(w[:-1]),
+    "z below -5 (Conbench)": lambda w, _: w[-1] < fmean(w[:-1]) - 5 * stdev(w[:-1]),
+    "5% and 3.5 MADs below the median": lambda w, _: (
         median(w[:-1]) - w[-1] > max(0.05 * median(w[:-1]), 3.5 * scaled_mad(w[:-1]))
     ),
-    "rlperf": ours,
+    "rlperf, on one value": lambda w, _: is_alarm(judged(w)),
+    "rlperf, measuring again": stands,
 }
 
 
@@ -64,7 +82,7 @@ def simulated_window(rng: random.Random, shape: str) -> Window:
         share = rng.uniform(0.15, 0.5)
         draws = [0.4 * draw - 2 * (rng.random() < share) for draw in draws]
     elif shape == "outliers":  # In the history only: in the last run, one would be a real loss.
-        for index in rng.sample(range(LENGTH - 3), 2):
+        for index in rng.sample(range(RUNS - 3), 2):
             draws[index] += rng.choice((-1, 1)) * rng.uniform(0.2, 0.7) / size
     elif shape == "wandering":
         for index in range(1, LENGTH):
@@ -73,40 +91,52 @@ def simulated_window(rng: random.Random, shape: str) -> Window:
 
 
 def noise_of(window: Window) -> float:
-    return scaled_mad(window[:-1]) / median(window[:-1])
+    return scaled_mad(window[: RUNS - 1]) / median(window[: RUNS - 1])
 
 
-def first_alarm(rule: Callable[[Window], bool], window: Window, losses: list[float]) -> int | None:
-    """Put `losses` into the last runs, and judge those one by one. Returns which raised it."""
-    start = LENGTH - len(losses)
-    hurt = window[:start] + [v * (1 - loss) for v, loss in zip(window[start:], losses, strict=True)]
-    return next((n for n in range(len(losses)) if rule(hurt[: start + n + 1])), None)
+def alarms(rule: Rule, window: Window, losses: list[float]) -> bool:
+    """Put `losses` into the last runs, and judge those one by one."""
+    runs = window[: RUNS - len(losses)]
+    for at, loss in enumerate(losses, len(runs)):
+        runs.append(window[at] * (1 - loss))
+        if rule(runs, window[at + 1] * (1 - loss)):
+            return True
+    return False
 
 
-def score(rule: Callable[[Window], bool], windows: list[Window]) -> list[str]:
+def score(rule: Rule, windows: list[Window]) -> list[str]:
     quiet = [window for window in windows if noise_of(window) < QUIET]
     cases = ([0.1], [0.05] * 3, [percent / 100 for percent in range(1, 12)])
-    found = [fmean(first_alarm(rule, w, losses) is not None for w in quiet) for losses in cases]
-    return [f"{fmean(map(rule, windows)):.2%}", *(f"{share:.1%}" for share in found)]
+    found = [fmean(alarms(rule, window, losses) for window in quiet) for losses in cases]
+    false = fmean(alarms(rule, window, [0]) for window in windows)
+    return [f"{false:.2%}", *(f"{share:.1%}" for share in found)]
 
 
-def per_run(windows: list[Window], rng: random.Random, runs: int = 1000) -> str:
+def per_run(windows: list[Window], rng: random.Random, runs: int = 1000) -> Table:
     """Runs of 100 independent metrics: how many raise any alarm, and how a real loss fares."""
-    clean = [assess(window[:-1], window[-1], Thresholds()) for window in windows]
+
+    def outcome(window: Window, loss: float) -> tuple[Assessment, bool]:
+        last = window[RUNS - 1] * (1 - loss)
+        return judged([*window[: RUNS - 1], last]), alarms(stands, window, [loss])
+
+    def after_each_check(run: list[tuple[Assessment, bool]]) -> list[set[int]]:
+        raised = {n for n, (found, _) in enumerate(run) if is_alarm(found)}
+        excused = within_run_noise({str(n): found for n, (found, _) in enumerate(run)})
+        controlled = raised - set(map(int, excused))
+        return [raised, controlled, {n for n in controlled if run[n][1]}]
+
+    clean = [outcome(window, 0) for window in windows]
     quiet = [window for window in windows if noise_of(window) < QUIET]
-    unchecked = checked = found = 0
+    false, found = [], []
     for _ in range(runs):
-        run = {str(n): each for n, each in enumerate(rng.sample(clean, 100))}
-        alarms = {name for name, each in run.items() if each.verdict in ("warn", "fail")}
-        unchecked += bool(alarms)
-        checked += bool(alarms - within_run_noise(run))
-        window = rng.choice(quiet)
-        run["0"] = assess(window[:-1], window[-1] * 0.9, Thresholds())
-        found += run["0"].verdict == "warn" and "0" not in within_run_noise(run)
-    return (
-        f"Runs of 100 metrics with any false alarm: {checked / runs:.1%} ({unchecked / runs:.1%} "
-        f"without the per-run control). A lone 10% loss among them is found in {found / runs:.1%}."
-    )
+        run = rng.sample(clean, 100)
+        false.append([bool(left) for left in after_each_check(run)])
+        run[0] = outcome(rng.choice(quiet), 0.1)
+        found.append([0 in left for left in after_each_check(run)])
+    table = Table("runs of 100 metrics", "each alone", "with the per-run control", "and again")
+    for label, rows in (("any false alarm", false), ("a lone 10% loss is found", found)):
+        table.add_row(label, *(f"{fmean(column):.1%}" for column in zip(*rows, strict=True)))
+    return table
 
 
 def main() -> None:
@@ -130,7 +160,7 @@ def main() -> None:
         parts = dict(shapes) if name == "simulated" else {}
         parts["noise of 2 to 3%"] = [w for w in windows if 0.02 <= noise_of(w) < QUIET]
         for label, part in parts.items():
-            table.add_row(f"  rlperf, {label}", *score(ours, part))
+            table.add_row(f"  {label}", *score(stands, part))
         console.print(table, per_run(windows, rng))
 
 

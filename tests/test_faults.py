@@ -147,6 +147,14 @@ def test_one_cpu_that_is_not_the_first_is_enough(machine):
     assert record.measurement("atari.envpool_async").settings["workers"] == 1
 
 
+def test_a_sudden_warning_is_measured_again_and_a_dip_passes(machine):
+    machine.script("work", "100 60 100")
+    machine("measure")
+    assert "probe.work dipped, but recovered in a fresh process." in machine("measure").stdout
+    record = machine.records.find("latest")
+    assert (record.verdict, [again.name for again in record.rechecks]) == ("pass", ["probe.work"])
+
+
 def test_a_cpu_hog_is_flagged_as_the_cause_and_kept_out_of_the_baseline(machine):
     cpu = min(os.sched_getaffinity(0))
     pinned = ["taskset", "-c", str(cpu)]

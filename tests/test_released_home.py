@@ -15,6 +15,14 @@ from mlflow.store.tracking.dbmodels.initial_models import Base
 FIXTURE = Path(__file__).parent / "homes/format-1"
 
 
+def without_new_fields(shown, stored):
+    if isinstance(stored, dict):
+        return {key: without_new_fields(shown[key], value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [without_new_fields(*pair) for pair in zip(shown, stored, strict=True)]
+    return shown
+
+
 def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
     shutil.copytree(FIXTURE, machine.home.root)
     stored = {
@@ -23,7 +31,7 @@ def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
     assert [run["verdict"] for run in machine.json("runs")] == ["fail", "pass", None]
     for run_id, record in stored.items():
         shown = machine.json("show", run_id, "--full")
-        assert {key: shown[key] for key in record} == record
+        assert without_new_fields(shown, record) == record
 
     machine.script("bandwidth", "3.3")
     metric = machine.json("measure", "--machine", "fixture")["metrics"]["probe.bandwidth"]

@@ -1,8 +1,12 @@
 import pytest
 
 from builders import H100, gpu, link, results, run, steady
+from rlperf_core.analysis.confirmation import DIP, possible_dips, unconfirmed
 from rlperf_core.analysis.diagnose import diagnose
-from rlperf_core.analysis.judge import unconfirmed, verdict_of
+from rlperf_core.analysis.judge import verdict_of
+from rlperf_core.config.settings import Settings
+from rlperf_core.pipeline.run import Run
+from rlperf_core.pipeline.steps import confirm
 from rlperf_core.records.hardware import Cpu
 from rlperf_core.records.run import Decision
 
@@ -84,6 +88,65 @@ def test_a_loss_that_does_not_repeat_warns_and_stays_out_of_the_baseline():
     assert "did not repeat" in blip.findings[0].message
     assert not blip.metrics[PPO].suspect
     assert run(H100, [*history, blip]).metrics[PINNED].baseline_runs == len(history)
+
+
+@pytest.mark.parametrize(
+    ("second", "confirmed", "ending"),
+    [
+        (45, True, "confirmed it: 45 TFLOP/s."),
+        (20, True, "confirmed it: 20 TFLOP/s."),
+        (49.6, None, "does not settle it."),
+        (60, None, "does not settle it."),
+    ],
+)
+def test_a_sudden_warning_stands_unless_the_second_value_is_back(second, confirmed, ending):
+    record = run(H100 | {FP32: 45}, steady(H100, runs=12), again={FP32: second})
+    [finding] = record.findings
+    assert (record.verdict, finding.confirmed, possible_dips(record)) == ("warn", confirmed, [])
+    assert finding.message.endswith(ending)
+
+
+def test_a_dip_that_recovers_raises_nothing_and_counts_as_noise():
+    history = steady(H100, runs=12)
+    assert possible_dips(run(H100 | {FP32: 45}, history)) == ["gpu0.matmul"]
+    dip = run(H100 | {FP32: 45}, history, again={FP32: 51})
+    metric = dip.metrics[FP32]
+    assert (dip.verdict, metric.verdict, metric.value, metric.note) == ("pass", "ok", 45, DIP)
+    assert run(H100, [*history, dip]).metrics[FP32].baseline_runs == len(history) + 1
+
+
+def test_warnings_that_have_other_evidence_are_not_measured_again():
+    history = steady(H100, runs=12)
+    crowded = run({PPO: 800}, history, other_cpus=15, own_cpus=0.5, waiting=0.5)
+    for _ in range(3):
+        history.append(run(H100 | {FP32: 49.5}, history))
+    assert history[-1].metrics[FP32].rule == "lasting"
+    assert [(r.verdict, possible_dips(r)) for r in (crowded, history[-1])] == [("warn", [])] * 2
+
+
+@pytest.mark.parametrize(("second", "left"), [(100, ["custom.d"]), (70, [])])
+def test_measuring_again_stops_once_three_benchmarks_stay_down(second, left):
+    names = [f"custom.{letter}" for letter in "abcd"]
+    history = steady(dict.fromkeys(names, 100), runs=12)
+    record = run(dict.fromkeys(names, 70), history, again=dict.fromkeys(names[:3], second))
+    assert possible_dips(record) == left
+
+
+@pytest.mark.parametrize(
+    ("settings", "measured"),
+    [({}, [PPO]), ({"budget": "2h"}, [PPO]), ({"budget": "30m"}, []), ({"fail_fast": True}, [])],
+)
+def test_a_warning_is_not_measured_again_past_the_budget_or_fail_fast(settings, measured, machine):
+    history, asked = steady(H100), []
+    for earlier in history:
+        machine.records.save(earlier)
+    record = run(H100 | {PINNED: 10, PPO: 900}, history, again={PINNED: 10})
+    record.benchmark(PPO).seconds = 3600
+    # Suspect results are not measured again in any case, so this one is on no GPU.
+    record.benchmark(PPO).gpu = None
+    ongoing = Run(Settings(**settings), machine.home, record, progress=None)
+    confirm(ongoing, lambda benchmark, again: asked.append(benchmark.name))
+    assert asked == measured
 
 
 def test_a_confirmed_failure_makes_rl_suspect_and_lasts_until_it_is_accepted():

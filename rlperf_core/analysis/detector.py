@@ -7,12 +7,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
-from typing import Literal
 
 from rlperf_core.analysis.thresholds import Thresholds
-from rlperf_core.records.run import MetricVerdict
-
-Rule = Literal["step", "lasting", "drift"]
+from rlperf_core.records.run import MetricVerdict, Rule
 
 WINDOW = 30
 # Chosen for about 0.2% false alarms on seed 1 of benchmarks/detector.py, which reports on seed 3.

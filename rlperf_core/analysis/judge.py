@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from rlperf_core.analysis.baseline import History
+from rlperf_core.analysis.confirmation import as_measured_again, bandwidth_failures, settle
 from rlperf_core.analysis.detector import Assessment, assess, within_run_noise
 from rlperf_core.analysis.expectations import Expect, shortfalls
 from rlperf_core.analysis.health import health_findings
@@ -39,8 +40,8 @@ def judge(record: Record, history: History, overrides: Overrides, expect: Expect
     for metric in record.metrics.values():
         metric.suspect = metric.note = metric.recheck = None
     record.findings = [*findings_of(record), *_lost_gpus(record, history)]
-    if again := _as_measured_again(record):
-        _confirm(record, findings_of(again))
+    if again := as_measured_again(record):
+        settle(record, findings_of(again))
     record.findings.sort(key=lambda found: found.severity != "fail")
     _mark_metrics(record)
 
@@ -56,18 +57,6 @@ def verdict_of(record: Record) -> RunVerdict:
     if dead_gpu or any(result.status == "failed" for result in results):
         return "error"
     return "warn" if severities else "pass"
-
-
-def unconfirmed(record: Record) -> list[str]:
-    """The benchmarks that would fail the run, and have not been measured a second time."""
-    failing = (name for f in record.findings if f.severity == "fail" for name in f.metrics)
-    names = dict.fromkeys(record.metrics[name].benchmark for name in failing)
-    return [name for name in names if name and not record.recheck(name)]
-
-
-def bandwidth_failures(record: Record) -> list[str]:
-    confirmed = (f for f in record.findings if f.severity == "fail" and f.confirmed)
-    return [name for finding in confirmed for name in finding.metrics if is_bandwidth(name)]
 
 
 def _assessments(
@@ -101,11 +90,11 @@ def apply_assessments(
     findings, excused = [], within_run_noise(assessments)
     for name, found in assessments.items():
         metric = metrics[name]
-        metric.verdict, metric.noise = found.verdict, found.noise
+        metric.verdict, metric.noise, metric.rule = found.verdict, found.noise, found.rule
         metric.baseline, metric.baseline_runs = found.baseline, found.runs
         metric.change = (metric.value - found.baseline) / found.baseline if found.baseline else None
         if name in excused:
-            metric.verdict = "ok"
+            metric.verdict, metric.rule = "ok", None
             metric.note = f"a lone marginal loss, as noise gives among {len(assessments)} metrics"
         elif found.verdict == "warn" or found.verdict == "fail":
             where = " on other machines with this GPU" if metric.borrowed else ""
@@ -131,35 +120,6 @@ def _lost_gpus(record: Record, history: History) -> Iterator[Finding]:
         # Only a warning: a container or a job may simply have been given fewer.
         message = f"This machine shows {count(now, 'GPU')}, but run {good.id} had {len(good.gpus)}."
         yield Finding(kind="gpus", severity="warn", message=message)
-
-
-def _as_measured_again(record: Record) -> Record | None:
-    repeats = [r for r in record.rechecks if r.status == "ok" and record.benchmark(r.name)]
-    if not repeats:
-        return None
-    metrics = {name: metric.model_copy() for name, metric in record.metrics.items()}
-    view = record.model_copy(update={"metrics": metrics})
-    for result in repeats:
-        view.add(result)
-        for name, figure in result.measurements.items():
-            if name in record.metrics:
-                record.metrics[name].recheck = figure.value
-    return view
-
-
-def _confirm(record: Record, second: list[Finding]) -> None:
-    repeated = {name for f in second if f.severity == "fail" for name in f.metrics}
-    for finding in record.findings:
-        metrics = [record.metrics[name] for name in finding.metrics]
-        if finding.severity != "fail" or not metrics or metrics[0].recheck is None:
-            continue
-        finding.confirmed = bool(repeated & set(finding.metrics))
-        again = quantity(metrics[0].recheck, metrics[0].unit)
-        if finding.confirmed:
-            finding.message += f" A fresh process confirmed it: {again}."
-        else:
-            finding.severity = "warn"
-            finding.message += f" It did not repeat in a fresh process: {again}."
 
 
 def _mark_metrics(record: Record) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from rlperf_core.analysis.baseline import History
-from rlperf_core.analysis.judge import bandwidth_failures, judge
+from rlperf_core.analysis.confirmation import bandwidth_failures
+from rlperf_core.analysis.judge import judge
 from rlperf_core.benchmarks.selection import select
 from rlperf_core.config.settings import Settings
 from rlperf_core.errors import RlperfError
@@ -109,8 +110,16 @@ class Run:
             )
         return benchmark.skip_reason(self.context)
 
+    def _has_failed_fast(self) -> bool:
+        return self.settings.fail_fast and bool(bandwidth_failures(self.record))
+
+    def can_spare(self, benchmark: Benchmark) -> bool:
+        """Whether there is time for a second measurement that the exit code does not rest on."""
+        first = self.record.benchmark(benchmark.name)
+        return not self._has_failed_fast() and bool(first and first.seconds < self._seconds_left())
+
     def _called_off(self, benchmark: Benchmark) -> str | None:
-        if self.settings.fail_fast and bandwidth_failures(self.record):
+        if self._has_failed_fast():
             return "--fail-fast, after the bandwidth failure"
         if self.settings.budget is None:
             return None

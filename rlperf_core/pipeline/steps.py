@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from rlperf_core.analysis import judge
 from rlperf_core.analysis.advice import advise
+from rlperf_core.analysis.confirmation import possible_dips, unconfirmed
 from rlperf_core.analysis.diagnose import diagnose
+from rlperf_core.analysis.judge import verdict_of
 from rlperf_core.analysis.thresholds import is_bandwidth
 from rlperf_core.benchmarks.lowlevel.transfer import Transfer, TransferFromNode
 from rlperf_core.errors import RlperfError, UsageError
@@ -34,13 +35,18 @@ def fetching_history(run: Run) -> Iterator[None]:
 
 
 def confirm(run: Run, measure: Measure, bandwidth_only: bool = False) -> None:
-    """Judge, and measure whatever would fail the run once more in a fresh process."""
+    """Judge, and measure each failure and each sudden warning once more in a fresh process."""
+    chosen = [b for b in run.benchmarks if is_bandwidth(b.name) or not bandwidth_only]
     run.judge()
-    doubted = judge.unconfirmed(run.record)
-    for benchmark in run.benchmarks:
-        if benchmark.name in doubted and (is_bandwidth(benchmark.name) or not bandwidth_only):
+    failing = unconfirmed(run.record)
+    for benchmark in chosen:
+        if benchmark.name in failing:
             measure(benchmark, True)
     run.judge()
+    for benchmark in chosen:
+        if benchmark.name in possible_dips(run.record) and run.can_spare(benchmark):
+            measure(benchmark, True)
+            run.judge()
     for probe in _numa_probes(run):
         measure(probe, True)
 
@@ -74,7 +80,7 @@ def conclude(run: Run) -> None:
             good = run.records.load(summary.id)
     diagnose(record, good)
     record.advice = advise(record, population.individuals, population.steps, run.settings.price)
-    record.verdict, record.finished = judge.verdict_of(record), now()
+    record.verdict, record.finished = verdict_of(record), now()
     run.save()
 
 

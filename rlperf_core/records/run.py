@@ -13,6 +13,7 @@ from rlperf_core.records.results import BenchmarkResult, Measurement
 FORMAT = 1
 IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
 
+Rule = Literal["step", "lasting", "drift"]
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["warn", "fail"]
@@ -40,6 +41,7 @@ class Metric(Model):
     lower_is_better: bool = False
     noise: float | None = None
     baseline_runs: int = 0
+    rule: Rule | None = None  # Which rule found a loss against the baseline.
     borrowed: bool = False  # The baseline comes from other machines with the same GPU.
     recheck: float | None = None
     suspect: str | None = None
@@ -58,7 +60,7 @@ class Finding(Model):
     severity: Severity
     message: str
     metrics: list[str] = []
-    confirmed: bool | None = None  # None unless it was measured again.
+    confirmed: bool | None = None  # None unless a second measurement settled it.
     causes: list[Cause] = []  # The likeliest first.
 
 

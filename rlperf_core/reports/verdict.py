@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from rlperf_core.analysis.confirmation import DIP
 from rlperf_core.analysis.wording import count, listing
 from rlperf_core.records.run import IMPORTED, Finding, Record
 from rlperf_core.reports.document import Block, Bullets, Code, Paragraph
@@ -97,6 +98,8 @@ def verdict_blocks(record: Record) -> list[Block]:
             broken[f"{(result.reason or '').rstrip('.')}{log}."].append(result.name)
     if broken:
         blocks.append(Bullets([f"error: {listing(names)}: {why}" for why, names in broken.items()]))
+    if dips := [name for name, metric in record.metrics.items() if metric.note == DIP]:
+        blocks.append(Paragraph(f"{listing(dips, 6)} dipped, but recovered in a fresh process."))
     if record.changes:
         blocks.append(
             Paragraph(

@@ -42,7 +42,7 @@ def confirm(run: Run, measure: Measure, bandwidth_only: bool = False) -> None:
     for benchmark in chosen:
         if benchmark.name in failing:
             measure(benchmark, True)
-    run.judge()
+            run.judge()
     for benchmark in chosen:
         if benchmark.name in possible_dips(run.record) and run.can_spare(benchmark):
             measure(benchmark, True)
@@ -91,8 +91,7 @@ def report(run: Run) -> None:
 def publish(run: Run) -> None:
     """A dead MLflow loses nothing: the record waits in the home for the next sync."""
     try:
-        run.mlflow.begin(tracking.Request(experiment=run.settings.experiment))
-        run.mlflow.wait()
+        run.mlflow.sync(tracking.Request(experiment=run.settings.experiment))
     except RlperfError as error:
         run.problems.append(str(error))
     run.record.tracking = run.records.load(run.record.id).tracking

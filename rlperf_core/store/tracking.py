@@ -83,6 +83,10 @@ class Syncer:
         self._worker, self._is_busy = None, False
         self._stack.close()
 
+    def sync(self, request: Request) -> None:
+        self.begin(request)
+        self.wait()
+
     def begin(self, request: Request) -> None:
         """It works in the background until `wait`."""
         if self._is_busy or (self._worker and self._worker.process.poll() is not None):
@@ -128,8 +132,7 @@ class Syncer:
 
 def sync(home: Home, request: Request) -> None:
     with closing(Syncer(home)) as syncer:
-        syncer.begin(request)
-        syncer.wait()
+        syncer.sync(request)
 
 
 def _ui_base(tracking: Tracking) -> str:

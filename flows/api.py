@@ -1,7 +1,8 @@
 """Calls to Prefect's API that several flows and commands share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 from uuid import UUID
 
 import httpx
@@ -16,6 +17,9 @@ from rlperf_core.flows.requests import EVENT, Request, resource_id
 
 MERGED = "Merged"  # The state of a run that another took over; its message is the other's id.
 PAGE = 200  # The most rows that the server gives at once.
+_BUSY_ROUNDS = 5  # Each has the client's own retries and pauses.
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -29,6 +33,21 @@ def connected() -> Iterator[SyncPrefectClient]:
             raise RlperfError(
                 f"The Prefect server at {client.api_url} did not answer as it should: {detail}"
             ) from error
+
+
+def despite_busy(call: Callable[[], Result]) -> Result:
+    """For calls that read and then write, which SQLite fails if any other write comes between.
+
+    The server has then rolled back, and answers 503. Raising the client's own retries instead would
+    also lengthen every wait for a dead server.
+    """
+    for _ in range(_BUSY_ROUNDS - 1):
+        try:
+            return call()
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
+                raise
+    return call()
 
 
 def runs_of(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from uuid import UUID
 
 from prefect import flow
@@ -94,13 +95,10 @@ def _member(client: SyncPrefectClient, name: str, run: FlowRun) -> Member:
 def fleet(pool: str, machines: list[str], request: Request, timeout: float) -> list[Member]:
     parameters = request.model_dump(exclude_none=True)
     with api.connected() as client:
-        deployment, deadline = _deployment(client, pool), time.monotonic() + timeout
-        runs = {
-            name: client.create_flow_run_from_deployment(
-                deployment, parameters=parameters, work_queue_name=name
-            )
-            for name in machines
-        }
+        deployment = api.despite_busy(partial(_deployment, client, pool))
+        ask = partial(client.create_flow_run_from_deployment, deployment, parameters=parameters)
+        deadline = time.monotonic() + timeout
+        runs = {name: api.despite_busy(partial(ask, work_queue_name=name)) for name in machines}
         while (
             waiting := {n: run for n, run in runs.items() if not _is_over(run)}
         ) and time.monotonic() < deadline:

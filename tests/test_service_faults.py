@@ -66,16 +66,27 @@ def test_a_dead_server_or_database_is_noticed_without_starting_mlflow(uri, machi
     assert "hunter2" not in str(raised.value)
 
 
-def test_a_prefect_server_that_is_busy_several_times_in_a_row_is_no_error(machine):
-    program = """
+def ask_a_busy_prefect(machine, busy, statements):
+    program = f"""
 from rlperf_core.flows import server
 from rlperf_core.home import Home
 server.use_existing(Home.locate())
 from rlperf_core.flows import api
-with api.connected():
-    print("connected")
+{statements}
 """
-    with http_server(busy=3) as (address, _):
+    with http_server(busy=busy) as (address, _):
         machine.env |= {"PREFECT_API_URL": address, "PREFECT_HOME": str(machine.folder)}
         with machine.background(program, command=[sys.executable, "-c"]) as (process, output):
-            assert (process.wait(120), output()) == (0, "connected\n")
+            return process.wait(120), output()
+
+
+def test_a_prefect_server_that_is_busy_several_times_in_a_row_is_no_error(machine):
+    connect = "with api.connected(): print('connected')"
+    assert ask_a_busy_prefect(machine, 3, connect) == (0, "connected\n")
+
+
+def test_a_contended_call_outlasts_the_clients_retries_but_not_for_ever(machine):
+    call = "print(api.despite_busy(api.get_client(sync_client=True).hello).status_code)"
+    assert ask_a_busy_prefect(machine, 19, call) == (0, "200\n")
+    code, output = ask_a_busy_prefect(machine, 20, call)
+    assert (code, "503 Service Unavailable" in output) == (1, True)

@@ -1,10 +1,12 @@
 """Reading files that people saved, and writing files that a crash cannot tear."""
 
-import codecs
 import os
 from pathlib import Path
 
 from rlperf_core.errors import UsageError
+
+# Left to choose among all encodings, the detector misreads Windows-1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -22,6 +24,8 @@ def write_atomically(path: Path, text: str) -> None:
 
 def read_user_text(path: Path, max_mb: int) -> str:
     """Text in whichever encoding and line ending an editor or a spreadsheet gave it."""
+    from charset_normalizer import from_bytes
+
     try:
         with path.open("rb") as file:
             data = file.read(max_mb * 10**6 + 1)
@@ -29,19 +33,7 @@ def read_user_text(path: Path, max_mb: int) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > max_mb * 10**6:
         raise UsageError(f"{path} is larger than the limit of {max_mb} MB.")
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    raise UsageError(f"{path} is not a text file. Save it as UTF-8 text.")
-
-
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ("utf-16",)
-    if b"\0" in data[:2]:
-        return ("utf-16-be",) if data[0] == 0 else ("utf-16-le",)
-    return ("utf-8-sig", "cp1252")
+    found = from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if found is None or "\0" in (text := str(found)):
+        raise UsageError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

@@ -38,11 +38,12 @@ def python_module(module: str, *arguments: object) -> list[str]:
 
 @contextmanager
 def owned(
-    command: Sequence[str], grace: float = 0.0, **options: Any
+    command: Sequence[str], grace: float = 0.0, stuck: float = _STUCK_SECONDS, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Run `command`. It and its descendants end with the block, or with this process.
 
     With `grace`, the group first gets SIGTERM and that many seconds to stop by itself.
+    `stuck` is how long to wait for it once it has been killed.
     """
     options.setdefault("stdin", subprocess.DEVNULL)
     mark = f"RLPERF_OWNED_{secrets.token_hex(8)}"
@@ -59,13 +60,13 @@ def owned(
         yield process
     finally:
         try:
-            _end(process, grace)
+            _end(process, grace, stuck)
         finally:
             with suppress(subprocess.TimeoutExpired):
-                guard.communicate(b"" if process.returncode is None else b"\n", _STUCK_SECONDS)
+                guard.communicate(b"" if process.returncode is None else b"\n", stuck)
 
 
-def _end(process: "subprocess.Popen[bytes]", grace: float) -> None:
+def _end(process: "subprocess.Popen[bytes]", grace: float, stuck: float) -> None:
     strays: list[psutil.Process] = []  # Some leave the group, and clear their environment too.
     if process.poll() is None:
         with suppress(psutil.Error):
@@ -80,7 +81,7 @@ def _end(process: "subprocess.Popen[bytes]", grace: float) -> None:
         with suppress(psutil.Error):
             stray.kill()
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_STUCK_SECONDS)
+        process.wait(stuck)
 
 
 def free_port(wanted: int = 0) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rlperf_core import __version__
 from rlperf_core.hardware import host
 from rlperf_core.hardware.cpu import read_cpu
-from rlperf_core.hardware.gpu import read_gpus
+from rlperf_core.hardware.gpu import PATIENCE, read_gpus
 from rlperf_core.hardware.sysroot import Sysroot
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.summary import Summary, host_signature
@@ -24,9 +24,10 @@ _LIBRARIES = (
 _NAME_NOISE = re.compile(r"\((r|tm)\)|@.*|\b(nvidia|geforce|cpu|processor|\d+-core|\d+th gen)\b")
 
 
-def discover(home: Path, root: Path = Path("/")) -> Hardware:
+def discover(home: Path, root: Path = Path("/"), seconds: float = PATIENCE) -> Hardware:
+    """`seconds` is how long the GPUs' driver may take to answer."""
     system = Sysroot(root)
-    gpus, gpu_error = read_gpus(system)
+    gpus, gpu_error = read_gpus(system, seconds)
     return Hardware(
         cpu=read_cpu(system),
         memory=host.read_memory(system),
@@ -57,7 +58,7 @@ def machine_name(hardware: Hardware, known: Sequence[Summary] = ()) -> str:
     signature = host_signature(hardware)
     uuids = {gpu.uuid for gpu in hardware.gpus if gpu.uuid}
     digest = hashlib.sha256("|".join([signature, *sorted(uuids)]).encode()).hexdigest()[:6]
-    model = (hardware.gpus[0].name if hardware.gpus else None) or hardware.cpu.model or "machine"
+    model = next((gpu.name for gpu in hardware.gpus if gpu.name), hardware.cpu.model or "machine")
     name = "-".join([*re.findall(r"[a-z0-9]+", _NAME_NOISE.sub(" ", model.lower())), digest])
     same_host = [run for run in reversed(known) if run.host == signature]
     for run in same_host:

@@ -1,90 +1,82 @@
-"""GPUs as NVML reports them. Any field may be missing on a healthy card."""
+"""The GPUs of this machine, which of them this process may use, and why one cannot be used."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import subprocess
 from typing import Any
 
 import pynvml
 
 from rlperf_core.hardware import pcie
-from rlperf_core.hardware.host import gigabytes
 from rlperf_core.hardware.sysroot import Sysroot
-from rlperf_core.records.hardware import Gpu, Link, Pcie
+from rlperf_core.processes import owned, python_module
+from rlperf_core.records.hardware import Gpu
 
+# Without persistence mode, the driver wakes each card first, which takes a second or two.
+PATIENCE = 30.0
 _WITHOUT_GPU = "To measure without it, set CUDA_VISIBLE_DEVICES to an empty string."
+_IF_RENTED = "If the machine is rented, tell the provider."
 
 
-def ask(query: str, *arguments: object) -> Any:
-    """NVML's answer to `nvml<query>`, or None where the card or the driver has none."""
-    try:
-        return getattr(pynvml, f"nvml{query}")(*arguments)
-    except pynvml.NVMLError:
-        return None
-
-
-@contextmanager
-def nvml_handle(index: int) -> Iterator[Any]:
-    """A handle for `ask`, or None if NVML cannot give one."""
-    ask("Init")
-    try:
-        yield ask("DeviceGetHandleByIndex", index)
-    finally:
-        ask("Shutdown")
-
-
-def read_link(handle: Any, state: str = "Curr") -> Link | None:
-    gen = ask(f"DeviceGet{state}PcieLinkGeneration", handle)
-    width = ask(f"DeviceGet{state}PcieLinkWidth", handle)
-    return Link(gen=gen, width=width) if gen and width else None
-
-
-def watts(milliwatts: int | None) -> float | None:
-    return milliwatts / 1000 if milliwatts else None
-
-
-def read_gpus(system: Sysroot) -> tuple[list[Gpu], str | None]:
-    """Every GPU, and why one that is present cannot be used."""
+def read_gpus(system: Sysroot, seconds: float = PATIENCE) -> tuple[list[Gpu], str | None]:
+    """Every GPU, and why one that is present and wanted cannot be used."""
     on_bus = pcie.nvidia_bus_ids(system)
-    if not system.live:
-        gpus = [Gpu(index=index, bus_id=bus_id) for index, bus_id in enumerate(on_bus)]
-        problem = None
+    if system.live:
+        gpus, problem = interpret(ask_driver(seconds), on_bus)
     else:
-        gpus, problem = _through_nvml(on_bus)
+        gpus, problem = [Gpu(index=at, bus_id=bus_id) for at, bus_id in enumerate(on_bus)], None
     for gpu in gpus:
         pcie.add_topology(system, gpu)
+    return gpus, problem
+
+
+def ask_driver(seconds: float, *arguments: str) -> dict[str, Any]:
+    """What readout.py prints. If it prints nothing, "silence" says why."""
+    command = python_module("rlperf_core.hardware.readout", *arguments)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with owned(command, stuck=0.5, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return {"silence": f"gave no answer in {seconds:g} s"}
+    if process.returncode:
+        last = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        return {"silence": f"could not be read ({last or f'exit code {process.returncode}'})"}
+    return dict(json.loads(output))
+
+
+def interpret(readout: dict[str, Any], on_bus: list[str]) -> tuple[list[Gpu], str | None]:
+    cards = readout.get("cards", [])
+    gpus = [_describe(card, position, cards) for position, card in enumerate(cards)]
+    problems = (gpu.problem for gpu in gpus if gpu.visible and gpu.problem)
+    problem = next(problems, None) if gpus else _why_none(readout, on_bus)
     return gpus, None if _wanted_devices() == [] else problem
 
 
-def _through_nvml(on_bus: list[str]) -> tuple[list[Gpu], str | None]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            return [], (
-                "The NVIDIA kernel module and its libraries have different versions, as after "
-                "a driver update. Reboot, or reload the module."
-            )
-        if not on_bus:
-            return [], None
-        return [], (
-            f"An NVIDIA GPU is at {on_bus[0]}, but its driver does not answer ({error}). Install "
-            f"the driver, or start the container with --gpus all. {_WITHOUT_GPU}"
+def _why_none(readout: dict[str, Any], on_bus: list[str]) -> str | None:
+    """A container that has some of the cards on the bus is healthy. One that has none is not."""
+    refusal = readout.get("refusal")
+    if silence := readout.get("silence"):
+        return (
+            f"The NVIDIA driver {silence}. Look for Xid errors in dmesg, and reboot. {_IF_RENTED}"
         )
-    try:
-        gpus: list[Gpu] = []
-        problem = None
-        for index in range(ask("DeviceGetCount") or 0):
-            try:
-                gpus.append(_describe(index, len(gpus), pynvml.nvmlDeviceGetHandleByIndex(index)))
-            except pynvml.NVMLError as error:
-                if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # It is another job's GPU.
-                    problem = (
-                        f"GPU {index} does not answer ({error}). Look for Xid errors in dmesg."
-                    )
-        return gpus, problem
-    finally:
-        ask("Shutdown")
+    if refusal and refusal["error"] == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        return (
+            "The NVIDIA kernel module and its libraries have different versions, as after "
+            "a driver update. Reboot, or reload the module."
+        )
+    if not on_bus:
+        return None
+    if refusal:
+        return (
+            f"An NVIDIA GPU is at {on_bus[0]}, but its driver does not answer ({refusal['said']}). "
+            f"Install the driver, or start the container with --gpus all. {_WITHOUT_GPU}"
+        )
+    return (
+        f"An NVIDIA GPU is at {on_bus[0]}, but the driver lists no device that this process may "
+        "use. Look for NVRM errors in dmesg (an RTX 50xx needs the open kernel module), or give "
+        f"the job or the container a GPU. {_WITHOUT_GPU}"
+    )
 
 
 def _wanted_devices() -> list[str] | None:
@@ -99,51 +91,54 @@ def _wanted_devices() -> list[str] | None:
     return wanted
 
 
-def _is_wanted(index: int, *uuids: str | None) -> bool:
+def _is_wanted(position: int, *uuids: str | None) -> bool:
     wanted = _wanted_devices()
-    if wanted is None or str(index) in wanted:
+    if wanted is None or str(position) in wanted:
         return True
     return any(uuid.startswith(entry) for entry in wanted for uuid in uuids if uuid)
 
 
-def _mig_slice(index: int, uuid: str | None, handle: Any) -> Any:
-    """The first visible MIG device of a partitioned GPU: CUDA can use only one at a time."""
-    if not (ask("DeviceGetMigMode", handle) or [0])[0]:
-        return None
-    for slot in range(ask("DeviceGetMaxMigDeviceCount", handle) or 0):
-        part = ask("DeviceGetMigDeviceHandleByIndex", handle, slot)
-        if part is not None and _is_wanted(index, uuid, ask("DeviceGetUUID", part)):
-            return part
-    return None
+def _some_uuid_is_unmet(cards: list[dict[str, Any]]) -> bool:
+    devices = (each for card in cards for each in (card["facts"], *(card["slices"] or ())))
+    known = [device.get("uuid") or "" for device in devices]
+    named = [entry for entry in _wanted_devices() or () if not entry.isdecimal()]
+    return not all(any(uuid.startswith(entry) for uuid in known) for entry in named)
 
 
-def _describe(index: int, position: int, handle: Any) -> Gpu:
+def _describe(card: dict[str, Any], position: int, cards: list[dict[str, Any]]) -> Gpu:
     """`position` counts only the GPUs that this process may open, as CUDA's numbers do."""
-    uuid = ask("DeviceGetUUID", handle)
-    part = _mig_slice(position, uuid, handle)
-    memory = ask("DeviceGetMemoryInfo", handle if part is None else part)
-    address = ask("DeviceGetPciInfo", handle)
-    cuda = ask("SystemGetCudaDriverVersion")
-    capability = ask("DeviceGetCudaComputeCapability", handle)
-    mode = ask("DeviceGetComputeMode", handle)
-    return Gpu(
-        index=index,
-        name=ask("DeviceGetName", handle),
-        uuid=uuid,
-        bus_id=f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.0"
-        if address
-        else None,
-        visible=part is not None or _is_wanted(position, uuid),
-        mig_uuid=None if part is None else ask("DeviceGetUUID", part),
-        mig_name=None if part is None else ask("DeviceGetName", part),
-        vram_gb=gigabytes(memory.total) if memory else None,
-        driver=ask("SystemGetDriverVersion"),
-        cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-        capability=".".join(map(str, capability)) if capability else None,
-        sm_max_mhz=ask("DeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
-        memory_max_mhz=ask("DeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_MEM),
-        power_limit_w=watts(ask("DeviceGetEnforcedPowerLimit", handle)),
-        default_power_limit_w=watts(ask("DeviceGetPowerManagementDefaultLimit", handle)),
-        exclusive=None if mode is None else mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
-        pcie=Pcie(current=read_link(handle), max=read_link(handle, "Max")),
+    gpu = Gpu.model_validate(card["facts"])
+    gpu.visible = _is_wanted(position, gpu.uuid)
+    if card["refusal"]:
+        gpu.problem = unreachable(gpu.index, card["refusal"])
+        # A lost card cannot say its UUID, so it may be the one that was asked for.
+        gpu.visible |= gpu.uuid is None and _some_uuid_is_unmet(cards)
+    elif card["slices"] == []:
+        gpu.problem = (
+            f"gpu{gpu.index} is in MIG mode, but has no slice to run on. Make one (nvidia-smi mig "
+            f"-i {gpu.index} -cgi 0 -C), or switch MIG off (nvidia-smi -i {gpu.index} -mig 0)."
+        )
+    # CUDA can use only one slice at a time.
+    for part in card["slices"] or ():
+        if _is_wanted(position, gpu.uuid, part["uuid"]):
+            gpu.visible, gpu.vram_gb = True, part["vram_gb"]
+            gpu.mig_uuid, gpu.mig_name = part["uuid"], part["name"]
+            break
+    return gpu
+
+
+def unreachable(index: int, refusal: dict[str, Any]) -> str:
+    if refusal["error"] == pynvml.NVML_ERROR_GPU_IS_LOST:
+        return (
+            f"gpu{index} is lost: it has fallen off the bus. Reboot; if it happens again, check "
+            f"its power cables, seating and cooling. {_IF_RENTED}"
+        )
+    if refusal["error"] == pynvml.NVML_ERROR_RESET_REQUIRED:
+        return (
+            f"gpu{index} needs a reset before it can work. End its jobs and run nvidia-smi -i "
+            f"{index} --gpu-reset, or reboot. {_IF_RENTED}"
+        )
+    return (
+        f"gpu{index} does not answer ({refusal['said']}). Look for Xid errors in dmesg, and "
+        f"reboot. {_IF_RENTED}"
     )

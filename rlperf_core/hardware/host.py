@@ -10,6 +10,7 @@ from rlperf_core.hardware.sysroot import Mount, Sysroot
 from rlperf_core.records.hardware import Board, Disk, Memory, Network, System
 
 _PLACEHOLDERS = ("to be filled by o.e.m.", "default string", "system product name", "not specified")
+_PORTABLE = (8, 9, 10, 14, 30, 31, 32)  # SMBIOS chassis types of laptops and tablets.
 
 
 def gigabytes(size: float | None) -> float | None:
@@ -44,11 +45,13 @@ def read_board(system: Sysroot) -> Board:
         text = system.text(f"sys/class/dmi/id/{name}")
         return None if text is None or text.lower() in _PLACEHOLDERS else text
 
+    chassis = field("chassis_type") or ""
     return Board(
         vendor=field("board_vendor") or field("sys_vendor"),
         name=field("board_name"),
         product=field("product_name"),
         bios=field("bios_version"),
+        portable=int(chassis) in _PORTABLE if chassis.isdecimal() else None,
     )
 
 

@@ -74,20 +74,25 @@ class _Own:
 
 
 class LoadWatch:
-    """Splits CPU time between this process's family and all others, from now until `finish`.
+    """Splits CPU time between this process's family and all others, from `begin` to `finish`.
 
-    It walks the process table, so it is read before and after sampling and never during it.
+    Making one walks the process table, which can take long enough for a GPU to cool. So that comes
+    before the warm-up, and `begin` reads only a few files.
     """
 
     def __init__(self, cpus: Collection[int]) -> None:
         self._cpus = cpus
         self._cpu_stat = cgroups.throttling_file(_SYSTEM)
-        self._others = _other_processes()
-        self._own = _own_use()
-        self._counters = Counters.read(cpus, self._cpu_stat)
+        self._family = _family()
+        self._others, self._walked = _other_processes(self._family), time.monotonic()
+
+    def begin(self) -> None:
+        self._own = _own_use(self._family)
+        self._counters = Counters.read(self._cpus, self._cpu_stat)
 
     def finish(self) -> Conditions:
-        counters, own = Counters.read(self._cpus, self._cpu_stat), _own_use()
+        counters, family = Counters.read(self._cpus, self._cpu_stat), _family()
+        own = _own_use(family)
         seconds = counters.at - self._counters.at
         if seconds < _SHORTEST_WATCH:
             return Conditions()
@@ -95,12 +100,10 @@ class LoadWatch:
         own_cpus = max(0.0, own.cpu - self._own.cpu) / seconds
         waited = max(0.0, own.waiting - self._own.waiting)
         runnable = waited + own.running - self._own.running
-        used = {who: cpu - self._others.get(who, 0.0) for who, cpu in _other_processes().items()}
-        busiest = max(used, key=used.__getitem__, default=None)
         return Conditions(
             own_cpus=round(own_cpus, 2),
             other_cpus=round(max(0.0, rates["busy_cpus"] - own_cpus), 2),
-            busiest_other=busiest if busiest and used[busiest] / seconds > 0.2 else None,
+            busiest_other=self._busiest_other(family),
             waiting=round(min(1.0, waited / runnable), 3) if runnable > 0 else None,
             steal=round(rates["steal"], 3),
             throttled=round(rates["throttled"], 3),
@@ -109,14 +112,23 @@ class LoadWatch:
             cpu_mhz=cpu_mhz(self._cpus),
         )
 
+    def _busiest_other(self, family: list[psutil.Process]) -> str | None:
+        now, seconds = _other_processes(family), time.monotonic() - self._walked
+        used = {process: cpu - self._others.get(process, 0.0) for process, cpu in now.items()}
+        busiest = max(used, key=used.__getitem__, default=None)
+        if busiest and used[busiest] / seconds > 0.2:
+            with suppress(psutil.Error):
+                return f"{busiest.name()} (pid {busiest.pid})"
+        return None
+
 
 def _family() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
-def _own_use() -> _Own:
+def _own_use(family: list[psutil.Process]) -> _Own:
     own = _Own()
-    for process in _family():
+    for process in family:
         with suppress(psutil.Error):
             own.cpu += sum(process.cpu_times()[:4])
             own.switches += process.num_ctx_switches().involuntary
@@ -127,10 +139,11 @@ def _own_use() -> _Own:
     return own
 
 
-def _other_processes() -> dict[str, float]:
-    family = {process.pid for process in _family()}
+def _other_processes(family: list[psutil.Process]) -> dict[psutil.Process, float]:
+    """psutil tells processes apart by id and start time. Kernel workers change their names."""
+    ours = {process.pid for process in family}
     return {
-        f"{process.info['name']} (pid {process.pid})": sum(process.info["cpu_times"][:2])
-        for process in psutil.process_iter(["name", "cpu_times"])
-        if process.pid not in family and process.info["cpu_times"]
+        process: sum(process.info["cpu_times"][:2])
+        for process in psutil.process_iter(["cpu_times"])
+        if process.pid not in ours and process.info["cpu_times"]
     }

@@ -28,8 +28,14 @@ def add_topology(system: Sysroot, gpu: Gpu) -> None:
     gpu.numa_node = node if node is not None and node >= 0 else None
     gpu.pcie.slot = _link(system, device.parent, "max_link_width")
     # A link's speed drops when it is idle, but its width does not.
-    hops = (_link(system, hop, "current_link_width") for hop in device.parent.parents)
-    gpu.pcie.bridge = min(filter(None, hops), key=lambda link: link.limit, default=None)
+    hops = {hop: _link(system, hop, "current_link_width") for hop in device.parent.parents}
+    if known := {hop: link for hop, link in hops.items() if link}:
+        narrowest = min(known, key=lambda hop: known[hop].limit)
+        # Going up from the slot, each link is two devices in a row: its lower end, then its upper.
+        lower = list(hops).index(narrowest) // 2 * 2
+        ends = [_link(system, end, "max_link_width") for end in list(hops)[lower : lower + 2]]
+        gpu.pcie.bridge = known[narrowest]
+        gpu.pcie.bridge_lanes = min(end.width if end else 0 for end in ends) or None
 
 
 def _link(system: Sysroot, device: Path, width_file: str) -> Link | None:

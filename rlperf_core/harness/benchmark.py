@@ -66,6 +66,8 @@ class Benchmark(BaseModel, ABC):
     judged: ClassVar[bool] = True
     incidental: ClassVar[frozenset[str]] = frozenset()  # Parameters that move no judged figure.
     sees_every_gpu: ClassVar[bool] = False  # Otherwise the child sees only `gpu`, or none.
+    # It runs one process on its GPU, so a second one there is someone else's.
+    alone_on_gpu: ClassVar[bool] = False
     setup_seconds: ClassVar[float] = 4.0  # A typical start-up time, for planning a budget.
 
     name: str = Field(pattern=r"^[a-z0-9_]+(\.[a-z0-9_]+)*$", max_length=80)

@@ -5,16 +5,19 @@ import faulthandler
 import os
 import pkgutil
 import random
+import resource
 import shutil
 import signal
 import sys
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from rlperf_core.hardware.telemetry import SAMPLING_BEGINS
 from rlperf_core.harness.benchmark import Benchmark, BenchmarkError, Context
 from rlperf_core.harness.meter import Meter
 from rlperf_core.records.results import BenchmarkResult, Failure, FailureKind
@@ -25,6 +28,7 @@ class Job(BaseModel):
     parameters: dict[str, Any]
     context: Context
     began: float  # time.monotonic() in the supervisor; the clock is the same in every process.
+    bell: int  # A pipe to the supervisor's telemetry.
 
     @property
     def output(self) -> Path:
@@ -56,6 +60,8 @@ def describe(error: BaseException) -> Failure:
         message += ". `rlperf doctor` says how to mend it"
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         message += ". " + _full_file_system()
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        message += ". Raise the hard limit (ulimit -Hn, docker --ulimit nofile=65536)"
     return Failure(kind=kind, message=message, traceback="".join(traceback.format_exception(error)))
 
 
@@ -80,6 +86,12 @@ def _kind(error: BaseException) -> FailureKind:
     return "crash"
 
 
+def _allow_more_open_files() -> None:
+    """Gymnasium and Sample Factory keep several for each worker, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
 def _run(job: Job) -> None:
     def save(result: BenchmarkResult) -> None:
         draft = job.output.with_suffix(".part")
@@ -89,6 +101,7 @@ def _run(job: Job) -> None:
     benchmark: Benchmark = pkgutil.resolve_name(job.benchmark).model_validate(job.parameters)
     if cpus := benchmark.cpus(job.context):
         os.sched_setaffinity(0, cpus)
+    _allow_more_open_files()
     for module in benchmark.requires:
         try:
             __import__(module)
@@ -97,7 +110,8 @@ def _run(job: Job) -> None:
     random.seed(benchmark.seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(benchmark.seed)
-    benchmark.measure(Meter(benchmark, job.context, job.began, save))
+    announce = partial(os.write, job.bell, SAMPLING_BEGINS)
+    benchmark.measure(Meter(benchmark, job.context, job.began, save, announce))
 
 
 def main() -> None:

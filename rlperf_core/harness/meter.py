@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from rlperf_core.hardware.gpu import nvml_handle, read_link
 from rlperf_core.hardware.load import LoadWatch
+from rlperf_core.hardware.nvml import link_of, nvml_handle
 from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, require
 from rlperf_core.harness.sampling import Sampler, Sampling, Workload, interval
 from rlperf_core.records.hardware import Link
@@ -23,21 +23,23 @@ class Meter:
         context: Context,
         began: float | None = None,
         save: Callable[[BenchmarkResult], object] = lambda result: None,
+        announce: Callable[[], object] = lambda: None,
     ) -> None:
         self.context = context
         self.result = BenchmarkResult(name=benchmark.name, status="ok")
-        self._benchmark, self._save = benchmark, save
+        self._benchmark, self._save, self._announce = benchmark, save, announce
         self._began = time.monotonic() if began is None else began
 
     def measure(self, case: str, preparation: Preparation, judged: bool = True) -> Measurement:
         """Sample a workload, check its work, and keep the result under `case`."""
         with preparation as prepared:
             sampler = Sampler(prepared, self._benchmark.sampling(self.context.sampling))
-            warmups = sampler.warm_up()
             watch = LoadWatch(self.context.hardware.cpu.allowed)
-            start = time.monotonic() - self._began
+            warmups = sampler.warm_up()
+            watch.begin()
+            start = self.begin_window()
             samples, stopped = sampler.sample()
-            end = time.monotonic() - self._began
+            end = self.now()
             conditions = watch.finish()
             if isinstance(prepared, Workload) and prepared.loads_link:
                 conditions.link = self._link_under_load(prepared)
@@ -56,7 +58,7 @@ class Meter:
             stopped=stopped,
             samples=samples,
             warmups=warmups,
-            window=(round(start, 3), round(end, 3)),
+            window=(start, end),
             settings=prepared.settings,
             conditions=conditions,
         )
@@ -64,6 +66,16 @@ class Meter:
         for suffix, extra in extras.items():
             self.add(f"{case}.{suffix}".lstrip("."), extra)
         return figure
+
+    def now(self) -> float:
+        """On the clock of the telemetry."""
+        return math.floor(1000 * (time.monotonic() - self._began)) / 1000
+
+    def begin_window(self) -> float:
+        """Have the GPU's state read from here on, and give the time."""
+        start = self.now()
+        self._announce()
+        return start
 
     def probe(self, preparation: Preparation) -> float:
         """A quick rate for comparing settings. It is not kept."""
@@ -84,13 +96,14 @@ class Meter:
         """The link's best state between further copies, outside the timed samples."""
         if self._benchmark.gpu is None:
             return None
-        links: list[Link | None] = []
+        links: list[Link] = []
         with nvml_handle(self._benchmark.gpu) as handle:
 
             def copy_and_look() -> None:
                 workload.step()
-                links.append(read_link(handle))
+                if link := link_of(handle):
+                    links.append(Link.model_validate(link))
 
             if handle is not None:
                 workload.timer(copy_and_look, 3)
-        return max(filter(None, links), key=lambda link: link.limit, default=None)
+        return max(links, key=lambda link: link.limit, default=None)

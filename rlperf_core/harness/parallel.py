@@ -1,20 +1,17 @@
 """Several processes that start together and share each timed window."""
 
-import multiprocessing
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Any
 
 import psutil
 
-from rlperf_core.harness.child import describe, reraise
 from rlperf_core.harness.sampling import Windowed, Workload
-from rlperf_core.harness.supervisor import death
-from rlperf_core.records.results import Curve, Failure, Measurement, Sample
+from rlperf_core.harness.workers import Workers
+from rlperf_core.records.results import Curve, Measurement, Sample
 
 Member = Callable[[], AbstractContextManager[Workload]]
 
@@ -25,62 +22,30 @@ def doubling(limit: int) -> list[int]:
 
 
 def _serve(member: Member, cpus: Collection[int] | None, pipe: Connection) -> None:
-    try:
-        if cpus:
-            os.sched_setaffinity(0, cpus)
-        with member() as workload:
-            pipe.send(None)
-            while window := pipe.recv():
-                start, end = window
-                time.sleep(max(0.0, start - time.monotonic()))
-                steps = 0
-                while not steps or time.monotonic() < end:
-                    workload.step()
-                    steps += 1
-                pipe.send((steps * workload.work, time.monotonic()))
-            workload.check()
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+    with member() as workload:
         pipe.send(None)
-    except Exception as error:  # noqa: BLE001 - the group's owner raises it again
-        pipe.send(describe(error))
-    os._exit(0)
+        while window := pipe.recv():
+            start, end = window
+            time.sleep(max(0.0, start - time.monotonic()))
+            steps = 0
+            while not steps or time.monotonic() < end:
+                workload.step()
+                steps += 1
+            pipe.send((steps * workload.work, time.monotonic()))
+        workload.check()
+    pipe.send(None)
 
 
 class _Group:
-    def __init__(self) -> None:
-        self.workers: list[tuple[BaseProcess, Connection]] = []
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
         self._began = time.monotonic()
         self._cpu = self._seconds = self._memory = 0.0
 
-    def start(self, member: Member, cpus: Collection[int] | None) -> None:
-        # Forking shares the libraries that are already loaded: 128 imports of torch would take
-        # longer than the benchmark.
-        context = multiprocessing.get_context("fork")
-        ours, theirs = context.Pipe()
-        worker = context.Process(target=_serve, args=(member, cpus, theirs))
-        worker.start()
-        theirs.close()
-        self.workers.append((worker, ours))
-
-    def replies(self) -> list[Any]:
-        replies = []
-        for worker, pipe in self.workers:
-            try:
-                reply = pipe.recv()
-            except (EOFError, ConnectionError):
-                worker.join()
-                reply = death(worker.exitcode or 0)
-            if isinstance(reply, Failure):
-                reraise(reply)
-            replies.append(reply)
-        return replies
-
-    def _tell(self, message: tuple[float, float] | None) -> list[Any]:
-        for _, pipe in self.workers:
-            pipe.send(message)
-        return self.replies()
-
     def _processes(self) -> list[psutil.Process]:
-        return [psutil.Process(worker.pid) for worker, _ in self.workers]
+        return [psutil.Process(pid) for pid in self.workers.pids]
 
     def _cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
@@ -88,8 +53,8 @@ class _Group:
     def window(self, seconds: float) -> Sample:
         cpu = self._cpu_seconds()
         # The barrier: a start just far enough ahead for every worker to have heard of it.
-        start = time.monotonic() + 0.002 + 0.0002 * len(self.workers)
-        work, ends = zip(*self._tell((start, start + seconds)), strict=True)
+        start = time.monotonic() + 0.002 + 0.0002 * len(self.workers.pids)
+        work, ends = zip(*self.workers.ask((start, start + seconds)), strict=True)
         self._cpu += self._cpu_seconds() - cpu
         self._seconds += max(ends) - start
         return Sample(work=sum(work), seconds=max(ends) - start)
@@ -97,7 +62,7 @@ class _Group:
     def check(self) -> None:
         # Proportional set size counts the pages that forked workers share once.
         self._memory = sum(process.memory_full_info().pss for process in self._processes())
-        self._tell(None)
+        self.workers.ask(None)
 
     def extras(self) -> dict[str, Measurement | Curve]:
         return {
@@ -114,16 +79,11 @@ def process_group(
     settings: dict[str, int] | None = None,
 ) -> Iterator[Windowed]:
     """One process for each member. A window's rate is all their work over its whole length."""
-    group = _Group()
-    try:
+    with Workers() as workers:
+        group = _Group(workers)
         for index, member in enumerate(members):
-            group.start(member, bindings[index] if bindings else None)
-        group.replies()
+            workers.start(partial(_serve, member, bindings[index] if bindings else None))
+        workers.replies()
         yield Windowed(
             window=group.window, check=group.check, extras=group.extras, settings=settings or {}
         )
-    finally:
-        for worker, pipe in group.workers:
-            worker.kill()
-            worker.join()
-            pipe.close()

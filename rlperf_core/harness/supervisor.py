@@ -71,17 +71,15 @@ def attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[Ben
 
 
 def _attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[BenchmarkResult, str]:
-    with recording(context.hardware.cpu.allowed, benchmark.gpu) as recorder:
+    with recording(context.hardware.cpu.allowed, context.hardware.gpu(benchmark.gpu)) as recorder:
         job = Job(
             benchmark=f"{type(benchmark).__module__}:{type(benchmark).__qualname__}",
             parameters=benchmark.model_dump(mode="json"),
             context=context,
             began=recorder.began,
+            bell=recorder.bell,
         )
-        (context.scratch / "job.json").write_text(job.model_dump_json())
-        code, log = _run_child(
-            context.scratch / "job.json", _environment(benchmark, context), timeout
-        )
+        code, log = _run_child(job, _environment(benchmark, context), timeout)
     result = blank_result(benchmark, context)
     result.seconds = round(time.monotonic() - recorder.began, 2)
     result.telemetry = recorder.telemetry
@@ -89,10 +87,7 @@ def _attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[Be
         produced = BenchmarkResult.model_validate_json(job.output.read_bytes())
         result.measurements, result.curves = produced.measurements, produced.curves
     for figure in result.measurements.values():
-        recorder.annotate(figure)
-        gpu = context.hardware.gpu(benchmark.gpu)
-        if gpu and gpu.mig_uuid and figure.conditions:
-            figure.conditions.gpu_others = []  # Jobs on other slices take nothing from ours.
+        recorder.annotate(figure, benchmark.alone_on_gpu)
     if code == 0 and (context.scratch / "done").exists():
         result.status = "ok"
     else:
@@ -101,9 +96,11 @@ def _attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[Be
     return result, log
 
 
-def _run_child(job: Path, environment: dict[str, str], timeout: float) -> tuple[int | None, str]:
-    command = python_module("rlperf_core.harness.child", job)
-    with owned(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+def _run_child(job: Job, environment: dict[str, str], timeout: float) -> tuple[int | None, str]:
+    (file := job.context.scratch / "job.json").write_text(job.model_dump_json())
+    command = python_module("rlperf_core.harness.child", file)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "pass_fds": [job.bell]}
+    with owned(command, env=environment, **pipes) as child:
         assert child.stdout is not None
         output = _Output(child.stdout)
         output.start()

@@ -12,7 +12,7 @@ from rlperf_core.analysis.changes import differences, facts, facts_of
 from rlperf_core.analysis.wording import listing
 from rlperf_core.files import write_atomically
 from rlperf_core.hardware.discovery import discover, software
-from rlperf_core.hardware.telemetry import gpu_users
+from rlperf_core.hardware.gpu_jobs import gpu_users
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
 from rlperf_core.records.run import Change

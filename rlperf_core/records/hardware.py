@@ -39,6 +39,7 @@ class Board(Model):
     name: str | None = None
     product: str | None = None
     bios: str | None = None
+    portable: bool | None = None
 
 
 class Disk(Model):
@@ -82,6 +83,7 @@ class Pcie(Model):
     max: Link | None = None
     slot: Link | None = None
     bridge: Link | None = None  # The narrowest hop between the slot and the CPU.
+    bridge_lanes: int | None = None  # How many both ends of that hop have.
 
     @property
     def wired(self) -> Link | None:
@@ -108,6 +110,8 @@ class Gpu(Model):
     default_power_limit_w: float | None = None
     numa_node: int | None = None
     exclusive: bool | None = None  # Its compute mode admits one process at a time.
+    in_guest: bool | None = None  # It is passed through to a virtual machine, or is a vGPU.
+    problem: str | None = None  # Why it cannot be used, and what to do.
     pcie: Pcie = Field(default_factory=Pcie)
 
     @property
@@ -123,11 +127,18 @@ class Hardware(Model):
     network: Network = Field(default_factory=Network)
     os: System = Field(default_factory=System)
     gpus: list[Gpu] = []
-    gpu_error: str | None = None  # Why a GPU that is present cannot be used.
+    gpu_error: str | None = None  # Why a GPU that is present and wanted cannot be used.
 
     def gpu(self, index: int | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.index == index), None)
 
     @property
     def visible_gpus(self) -> list[Gpu]:
-        return [gpu for gpu in self.gpus if gpu.visible]
+        """Those that this process may use, and can."""
+        return [gpu for gpu in self.gpus if gpu.visible and not gpu.problem]
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether it is a virtual machine on someone's host. WSL is the user's own computer."""
+        virtual = self.cpu.virtual or any(gpu.in_guest for gpu in self.gpus)
+        return virtual and "microsoft" not in (self.os.kernel or "").lower()

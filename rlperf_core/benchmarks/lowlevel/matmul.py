@@ -24,7 +24,7 @@ _PRECISIONS = {
 }
 # A GPU slows by 15% in its first seconds at the power cap, so every profile must sample the same
 # stretch of that curve, or `quick` and `full` would disagree.
-_GPU_SAMPLING = Sampling(warmup_seconds=0.7, min_seconds=1.0, max_seconds=1.0)
+_GPU_SAMPLING = {"warmup_seconds": 0.7, "min_seconds": 1.0, "max_seconds": 1.0}
 
 
 class Matmul(Benchmark):
@@ -43,7 +43,7 @@ class Matmul(Benchmark):
         return ("fp32", "fp16") if before_ampere else tuple(_PRECISIONS)
 
     def sampling(self, default: Sampling) -> Sampling:
-        return default if self.gpu is None else _GPU_SAMPLING
+        return default if self.gpu is None else default.model_copy(update=_GPU_SAMPLING)
 
     def measure(self, meter: Meter) -> None:
         for case in self.cases(meter.context):

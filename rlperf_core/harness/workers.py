@@ -1,0 +1,94 @@
+"""Forked processes of one benchmark, each on a pipe."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, Self
+
+from rlperf_core.harness.child import describe, reraise
+from rlperf_core.harness.supervisor import death
+from rlperf_core.records.results import Failure
+
+
+class Silent(Exception):
+    """Some workers gave no reply by the deadline."""
+
+    def __init__(self, positions: list[int]) -> None:
+        super().__init__(f"no reply from workers {positions}")
+        self.positions = positions
+
+
+class Workers:
+    """A worker's failure or death is raised in its owner. All of them end with the block.
+
+    Forking shares the libraries that are already loaded: 128 imports of torch would take longer
+    than the benchmark. Each worker costs one open file, where multiprocessing.Process costs three.
+    """
+
+    def __init__(self) -> None:
+        self.pids: list[int] = []
+        self._pipes: list[Connection] = []
+        self._ended: set[int] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        running = set(self.pids) - self._ended
+        for pid in running:
+            os.kill(pid, signal.SIGKILL)
+        for pid in running:
+            os.waitpid(pid, 0)
+        for pipe in self._pipes:
+            pipe.close()
+
+    def start(self, serve: Callable[[Connection], object]) -> None:
+        ours, theirs = Pipe()
+        self._pipes.append(ours)
+        if pid := os.fork():
+            self.pids.append(pid)
+            theirs.close()
+            return
+        try:
+            for pipe in self._pipes:
+                pipe.close()
+            serve(theirs)
+        except Exception as error:  # noqa: BLE001 - the owner raises it again
+            traceback.print_exc()
+            theirs.send(describe(error))
+        finally:
+            sys.stdout.flush()
+            os._exit(0)
+
+    def ask(self, message: object, seconds: float | None = None) -> list[Any]:
+        for pipe in self._pipes:
+            with suppress(ConnectionError):  # `replies` says how it died.
+                pipe.send(message)
+        return self.replies(seconds)
+
+    def replies(self, seconds: float | None = None) -> list[Any]:
+        """One from each, in the order in which they were started."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        waiting, found = {pipe: at for at, pipe in enumerate(self._pipes)}, {}
+        while waiting:
+            ready = wait(waiting, None if deadline is None else deadline - time.monotonic())
+            if not ready:
+                raise Silent(sorted(waiting.values()))
+            for pipe in [pipe for pipe in waiting if pipe in ready]:
+                at = waiting.pop(pipe)
+                found[at] = self._reply(at)
+                if isinstance(found[at], Failure):
+                    reraise(found[at])
+        return [found[at] for at in sorted(found)]
+
+    def _reply(self, at: int) -> Any:
+        try:
+            return self._pipes[at].recv()
+        except (EOFError, ConnectionError):
+            self._ended.add(self.pids[at])
+            return death(os.waitstatus_to_exitcode(os.waitpid(self.pids[at], 0)[1]))

@@ -17,9 +17,9 @@ from pathlib import Path
 from rich.console import Console
 
 from rlperf_core.analysis.baseline import History
-from rlperf_core.analysis.expectations import Expect
 from rlperf_core.analysis.fleet import Member, mark_outliers
-from rlperf_core.analysis.judge import judge
+from rlperf_core.analysis.judge import Policy, judge
+from rlperf_core.benchmarks.families import identify
 from rlperf_core.home import Home
 from rlperf_core.processes import python_module
 from rlperf_core.records.results import BenchmarkResult, Measurement, Sample
@@ -50,15 +50,15 @@ def simulated(rng: random.Random, hours_ago: int) -> Record:
 
 
 def main() -> None:
-    rng = random.Random(0)
+    rng, policy = random.Random(0), Policy(identify)
     with tempfile.TemporaryDirectory() as folder:
         records, members = Records(Home(Path(folder))), []
         for number in range(RUNS):
             records.save(record := simulated(rng, RUNS - number))
-            members.append(Member.of(record, ""))
+            members.append(Member.of(policy.figures(record), ""))
         latest = simulated(rng, 0)
         with timed("judging, with reading the home"):
-            judge(latest, History(records.summaries(), "m"), {}, Expect())
+            judge(latest, History(records.summaries(), "m"), policy)
         table = f"{folder}/runs.csv"
         for command in (
             "runs",
@@ -71,7 +71,7 @@ def main() -> None:
                 arguments = python_module("rlperf_core", *command.split(), "--home", folder)
                 subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
     with timed("fleet outliers and table"):
-        mark_outliers(members[:MACHINES], {})
+        mark_outliers(members[:MACHINES], policy)
         show(fleet_report(members[:MACHINES]), Console(quiet=True))
 
 

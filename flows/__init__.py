@@ -1,4 +1,4 @@
-"""Prefect flows, and the server that they run against."""
+"""Prefect flows."""
 
 from rlperf_core.privacy import opt_out_of_telemetry
 

@@ -16,11 +16,11 @@ from rlperf_core.config.loading import load_settings
 from rlperf_core.config.settings import Profile
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import UsageError
-from rlperf_core.flows import api
-from rlperf_core.flows.requests import RESULT_ARTIFACT, Glob, Reason, Request
 from rlperf_core.flows.suite import pipeline
 from rlperf_core.home import Home
-from rlperf_core.pipeline import steps, watch
+from rlperf_core.orchestration import api
+from rlperf_core.orchestration.requests import RESULT_ARTIFACT, Glob, Reason, Request
+from rlperf_core.pipeline import watch
 from rlperf_core.pipeline.session import open_run, this_machine
 from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import now
@@ -81,10 +81,9 @@ def _measure(request: Request) -> State[Any]:
             client.update_flow_run(
                 _this_run().id, name=f"{run.record.machine} {profile} {run.record.id}"
             )
-            with steps.fetching_history(run):
-                progress.note("Fetching this machine's history from MLflow.")
             state = pipeline(run)
-            data = Member.of(run.record, headline(run.record)).model_dump(mode="json")
+            figures = run.plan.policy.figures(run.record)
+            data = Member.of(figures, headline(run.record)).model_dump(mode="json")
             client.create_artifact(
                 ArtifactCreate(type=RESULT_ARTIFACT, data=data, flow_run_id=_this_run().id)
             )

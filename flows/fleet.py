@@ -17,8 +17,9 @@ from prefect.types.entrypoint import EntrypointType
 
 from rlperf_core.analysis.fleet import Member
 from rlperf_core.errors import RlperfError, UsageError, suggest
-from rlperf_core.flows import api, deployed
-from rlperf_core.flows.requests import RESULT_ARTIFACT, Request
+from rlperf_core.flows import deployed
+from rlperf_core.orchestration import api
+from rlperf_core.orchestration.requests import RESULT_ARTIFACT, Request
 
 _DEPLOYMENT = "fleet"
 

@@ -1,15 +1,17 @@
 import os
 from pathlib import Path
 
+import pynvml
 import pytest
 from hypothesis import settings
 
-from driving import Machine
+from driving import Machine, need_simulated_cuda
 from rlperf_core.hardware.discovery import discover
 from rlperf_core.harness.benchmark import Context
 from rlperf_core.harness.sampling import Sampling
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry
+from simulation import hooks, host, machines
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,6 +31,27 @@ opt_out_of_telemetry()
 @pytest.fixture
 def machine(tmp_path):
     return Machine(tmp_path)
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    """Puts this very process, and those that it starts, on a simulated machine."""
+    folder = tmp_path / "simulated"
+
+    def enter(hardware, cuda=False):
+        if cuda:
+            need_simulated_cuda()
+        host.write(folder, machines.MACHINES[hardware] if isinstance(hardware, str) else hardware)
+        for name, value in host.environment(folder, cuda).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        hooks.redirect_files(monkeypatch.setattr)
+        monkeypatch.setattr(pynvml, "CDLL", hooks.load_library)
+        monkeypatch.setattr(pynvml, "nvmlLib", None)
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        return folder
+
+    return enter
 
 
 @pytest.fixture

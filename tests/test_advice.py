@@ -1,8 +1,10 @@
 import pytest
 
-from builders import results, run
+from builders import POLICY, results, run
 from rlperf_core.analysis import scaling
 from rlperf_core.analysis.advice import advise
+from rlperf_core.benchmarks.physics import efficiency
+from rlperf_core.benchmarks.physics.family import sweeps
 from rlperf_core.records.results import BenchmarkResult, Curve, Point
 
 
@@ -38,7 +40,8 @@ def test_the_controls_name_the_limit(reference, physics, compute, memory, limit)
     record = with_curves(
         reference=reference, physics=physics, control_compute=compute, control_memory=memory
     )
-    assert scaling.limit(record, "mujoco.reference")[0] == limit
+    curves = sweeps(POLICY.figures(record))
+    assert efficiency.limit(curves["reference"], curves)[0] == limit
 
 
 def test_thresholds_and_the_fit_recover_a_known_curve():
@@ -51,7 +54,7 @@ def test_thresholds_and_the_fit_recover_a_known_curve():
 
 
 def test_advice_takes_the_fewest_workers_that_reach_the_plateau():
-    [advice] = advise(with_curves(batched=0.51), 1000, 6000, None)
+    [advice] = advise(POLICY.figures(with_curves(batched=0.51)), 1000, 6000, None)
     assert advice.answer.startswith("4, for 4,000 steps/s")
     assert "25.0 min batched" in advice.answer
 
@@ -60,7 +63,7 @@ def test_advice_picks_the_device_and_the_engine_and_prices_a_million_steps():
     rates = {"rl.ppo.reference.cpu": 2744, "rl.ppo.reference.cuda": 1447}
     record = run(rates | {"atari.envpool_async": 8000, "atari.forloop": 2000})
     record.measurement("atari.envpool_async").settings = {"workers": 1, "envs": 3, "batch": 1}
-    device, engine, cost = advise(record, 1000, 6000, price=3.6)
+    device, engine, cost = advise(POLICY.figures(record), 1000, 6000, price=3.6)
     assert "the CPU, by 1.90×" in device.answer
     assert "reference PPO 0.364" in cost.answer
     assert "step) 0.500" in cost.answer

@@ -4,11 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+import fake_nvml
 import pytest
 import torch
 
 import builders
-import fake_nvml
 from rlperf_core.benchmarks import devices
 from rlperf_core.benchmarks.catalogue import catalogue
 from rlperf_core.benchmarks.lowlevel.matmul import relative_error

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from rlperf_core.analysis.changepoints import change_points
 from rlperf_core.analysis.detector import assess, within_run_noise
-from rlperf_core.analysis.thresholds import Override, Thresholds, thresholds_for
+from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
+from rlperf_core.benchmarks.families import identify
 
 
 def noisy(size, runs=30, seed=0):
@@ -56,6 +57,11 @@ def test_a_lone_marginal_loss_among_many_metrics_is_excused_but_several_are_not(
     assert within_run_noise({"a": marginal}) == set()
     assert within_run_noise(crowd | {"a": marginal}) == {"a"}
     assert within_run_noise(crowd | dict.fromkeys("abcdef", marginal)) == set()
+
+
+def thresholds_for(name, overrides):
+    family, labels = identify(name, None, {}, "custom")
+    return overridden(family.thresholds(labels), name, overrides)
 
 
 def test_thresholds_follow_names_and_globs():

@@ -14,7 +14,7 @@ from rlperf_core.benchmarks.lowlevel.transfer import Transfer
 from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
 from rlperf_core.records.run import Decision
-from rlperf_core.records.summary import Summary
+from rlperf_core.records.summary import Entry, Summary
 from rlperf_core.store import importing
 from rlperf_core.store.local import Records, parse_record
 
@@ -96,7 +96,10 @@ def test_the_format_is_detected_and_names_and_units_become_ours(text, expected, 
 
 def test_an_import_is_a_baseline_only_if_comparable_or_accepted(tmp_path):
     def baseline(record):
-        return History([Summary.of(record)], "m").baseline(H2D, Transfer(name="gpu0.h2d").key())
+        ours = Entry(
+            1, "GB/s", Transfer(name="gpu0.h2d").key(), "new", True, None, False, "Transfer"
+        )
+        return History([Summary.of(record)], "m").baseline(H2D, ours)
 
     [same_method], [other_method] = read(tmp_path, NVBANDWIDTH, "m"), read(tmp_path, TABLE, "m")
     assert (baseline(same_method), baseline(other_method)) == ([12.25], [])

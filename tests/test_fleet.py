@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
+from builders import POLICY
 from driving import Machine, eventually
 from rlperf_core.analysis.fleet import Member, mark_outliers
 from rlperf_core.processes import answers, free_port, python_module
@@ -87,5 +88,5 @@ def test_outliers_are_found_among_machines_with_the_same_hardware_only():
     rng = random.Random(0)
     members = [member(f"m{n}", rng.gauss(2000, 40)) for n in range(1000)]
     members += [member("slow", 1500), member("fast", 2600), member("small", 700, "L4")]
-    mark_outliers(members, {})
+    mark_outliers(members, POLICY)
     assert [each.machine for each in members if each.outliers] == ["slow"]

@@ -1,16 +1,12 @@
 import tarfile
-import time
 
-import pynvml
 import pytest
 
-import fake_nvml
 from builders import gpu, link, run
-from rlperf_core.hardware import pcie
+from driving import Machine
 from rlperf_core.hardware.discovery import discover, machine_name
-from rlperf_core.hardware.telemetry import recording
-from rlperf_core.records.results import Measurement
 from rlperf_core.records.summary import Summary
+from simulation.machines import H100, MACHINES, RTX_4090, machine
 
 
 def tree(root, files):
@@ -29,7 +25,8 @@ def tree(root, files):
         ("slurm-cgroup2-cpuset", ("AMD Opteron(tm) Processor 6134", 4, 32, 32, 8, 6)),
     ],
 )
-def test_captured_hosts_are_read_rightly(host, expected, data, machine):
+def test_captured_hosts_are_read_rightly(host, expected, data, tmp_path):
+    machine = Machine(tmp_path)
     with tarfile.open(data / f"hosts/{host}.tar.bz2") as archive:
         archive.extractall(machine.folder / "host", filter="tar")
     found = machine.json("hardware", "--sysroot", next((machine.folder / "host").iterdir()))
@@ -137,55 +134,65 @@ def test_the_slot_and_the_narrowest_bridge_come_from_sysfs(tmp_path):
     assert (found.pcie.slot, found.pcie.bridge, found.numa_node) == (link(4, 16), link(3, 4), None)
 
 
-def test_nvml_facts_are_read_and_missing_ones_stay_unknown(monkeypatch, tmp_path):
-    fake_nvml.install(monkeypatch, [fake_nvml.card(), {"Name": "Bare"}])
+def test_nvml_facts_are_read_and_missing_ones_stay_unknown(simulate, tmp_path):
+    simulate(machine(RTX_4090, {"name": "Bare"}))
     full, bare = discover(tmp_path).gpus
-    assert (full.vram_gb, full.cuda, full.power_limit_w, full.bus_id) == (
-        17.171,
-        "13.2",
-        320,
-        "0000:01:00.0",
-    )
-    assert (full.pcie.current, full.pcie.max, full.pcie.under_load) == (
-        link(1, 16),
-        link(4, 16),
-        None,
-    )
-    assert (bare.name, bare.vram_gb, bare.pcie.max) == ("Bare", None, None)
+    assert (full.vram_gb, full.cuda, full.power_limit_w) == (25.757, "13.1", 450)
+    assert (full.bus_id, full.capability, full.pcie.slot) == ("0000:01:00.0", "8.9", link(4, 16))
+    assert (full.pcie.current, full.pcie.max) == (link(1, 16), link(4, 16))
+    assert (bare.name, bare.vram_gb, bare.pcie.max, bare.problem) == ("Bare", None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("call", "fields"),
+    [
+        ("DeviceGetName", {"name"}),
+        ("DeviceGetMemoryInfo", {"vram_gb"}),
+        ("DeviceGetMigMode", set()),
+        ("DeviceGetEnforcedPowerLimit", {"power_limit_w"}),
+        ("SystemGetCudaDriverVersion", {"cuda"}),
+    ],
+)
+def test_an_older_driver_that_lacks_a_call_loses_that_field(call, fields, simulate, tmp_path):
+    simulate("h100")
+    [whole] = discover(tmp_path).gpus
+    simulate(MACHINES["h100"] | {"lacks": [call]})
+    [found] = discover(tmp_path).gpus
+    assert {name for name, value in found if value != getattr(whole, name)} == fields
 
 
 @pytest.mark.parametrize(
     ("setting", "visible"), [("1", [1]), ("GPU-0a", [0]), ("1,0", [0, 1]), ("", []), ("-1,0", [])]
 )
-def test_cuda_visible_devices_hides_gpus(setting, visible, monkeypatch, tmp_path):
-    fake_nvml.install(monkeypatch, [fake_nvml.card(0), fake_nvml.card(1)])
+def test_cuda_visible_devices_hides_gpus(setting, visible, simulate, monkeypatch, tmp_path):
+    simulate(machine(H100, H100))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     assert [found.index for found in discover(tmp_path).visible_gpus] == visible
 
 
-def test_a_partitioned_gpu_is_measured_on_its_visible_slice(monkeypatch, tmp_path):
-    slices = [{"UUID": f"MIG-{n}", "Name": f"H100 MIG {n}g"} for n in (3, 1)]
-    mig = {"MigMode": [1, 1], "MaxMigDeviceCount": 2, "MigDeviceHandleByIndex": slices.__getitem__}
-    fake_nvml.install(monkeypatch, [fake_nvml.card(**mig)])
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1")
-    assert [(g.mig_uuid, g.mig_name) for g in discover(tmp_path).visible_gpus] == [
-        ("MIG-1", "H100 MIG 1g")
-    ]
-
-
 @pytest.mark.parametrize(
-    ("error", "on_bus", "said"),
-    [
-        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, [], None),
-        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, ["0000:01:00.0"], "driver does not answer"),
-        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, [], "different versions"),
-    ],
+    ("setting", "is_error"), [("0,2", False), ("GPU-0abc", False), ("1", True), ("GPU-1abc", True)]
 )
-def test_a_gpu_without_a_working_driver_is_an_error(error, on_bus, said, monkeypatch, tmp_path):
-    fake_nvml.install(monkeypatch, [], init_error=error)
-    monkeypatch.setattr(pcie, "nvidia_bus_ids", lambda system: on_bus)
-    problem = discover(tmp_path).gpu_error
-    assert said in problem if said else problem is None
+def test_a_lost_card_is_an_error_only_for_those_who_want_it(
+    setting, is_error, simulate, monkeypatch, tmp_path
+):
+    simulate("lost")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert bool(discover(tmp_path).gpu_error) == is_error
+
+
+def test_a_partitioned_gpu_is_measured_on_its_visible_slice(simulate, monkeypatch, tmp_path):
+    simulate("mig")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-0-1")
+    [found] = discover(tmp_path).visible_gpus
+    assert (found.mig_uuid, found.vram_gb) == ("MIG-0-1", 42.413)
+
+
+def test_no_driver_is_no_error_without_a_card_and_a_hung_one_is(simulate, tmp_path):
+    simulate(machine(starting=None))
+    assert discover(tmp_path).gpu_error is None
+    simulate(machine(H100, call_seconds=600, call_sleeps=1))
+    assert "gave no answer in 0.5 s" in discover(tmp_path, seconds=0.5).gpu_error
 
 
 def test_the_machine_name_survives_software_and_link_changes_and_a_lost_gpu():
@@ -199,24 +206,3 @@ def test_the_machine_name_survives_software_and_link_changes_and_a_lost_gpu():
     assert machine_name(moved, [Summary.of(first)]) == first.machine
     moved.gpus[0].uuid = "GPU-elsewhere"
     assert machine_name(moved, [Summary.of(first)]) != first.machine
-
-
-def test_telemetry_sums_up_the_gpu_and_ignores_a_desktop(monkeypatch):
-    others = [fake_nvml.process(4_000_001, 25), fake_nvml.process(4_000_002, 3000)]
-    card = fake_nvml.card(
-        ClockInfo=1200,
-        Temperature=88,
-        CurrentClocksEventReasons=0x24,
-        PcieReplayCounter=4,
-        ComputeRunningProcesses=others,
-    )
-    fake_nvml.install(monkeypatch, [card])
-    with recording([0], gpu=0) as recorder:
-        while not recorder.telemetry.seconds:
-            time.sleep(0.05)
-    figure = Measurement(value=1, unit="", window=(0, 1000))
-    recorder.annotate(figure)
-    state = figure.conditions
-    assert (state.sm_mhz, state.temperature_c, state.replays, state.power_w) == (1200, 88, 0, None)
-    assert state.throttles == ["power cap", "thermal"]
-    assert state.gpu_others == ["pid 4000002 holding 3.0 GB"]

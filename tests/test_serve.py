@@ -2,6 +2,7 @@
 
 import signal
 import stat
+import time
 import uuid
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,7 +11,6 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-import fake_nvml
 from builders import H100, run, steady
 from driving import Machine, eventually
 from rlperf_core.home import Home
@@ -18,6 +18,7 @@ from rlperf_core.pipeline.alerts import Alerts
 from rlperf_core.pipeline.watch import wait_for_idle_gpus
 from rlperf_core.processes import free_port
 from servers import http_server, post_to_prefect
+from simulation import host, machines
 
 
 class Served:
@@ -149,11 +150,19 @@ def test_a_run_that_did_not_measure_the_fault_is_no_recovery(tmp_path):
     assert Alerts(home, run(H100, history)).state == "healthy"
 
 
-def test_a_busy_gpu_is_waited_for_and_then_named(tmp_path, monkeypatch):
+def test_a_busy_gpu_is_waited_for_and_then_named(simulate, tmp_path, monkeypatch):
     monkeypatch.setenv("RLPERF_LOCK", str(tmp_path / "lock"))
-    training = [fake_nvml.process(4_000_002, 9000)]
-    answers = iter([training, [], training])
-    fake_nvml.install(monkeypatch, [fake_nvml.card(ComputeRunningProcesses=lambda: next(answers))])
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-    assert wait_for_idle_gpus(Home(tmp_path), 600) is None
+    folder = simulate(machines.machine(machines.H100 | {"others": [(4_000_002, 9000)]}))
     assert wait_for_idle_gpus(Home(tmp_path), 0) == "gpu0 has pid 4000002 holding 9.0 GB"
+    job_ends = SimpleNamespace(
+        monotonic=time.monotonic, sleep=lambda _: host.describe(folder, machines.MACHINES["h100"])
+    )
+    monkeypatch.setattr("rlperf_core.pipeline.watch.time", job_ends)
+    assert wait_for_idle_gpus(Home(tmp_path), 600) is None
+
+
+@pytest.mark.parametrize("name", ["rdp", "mig"])
+def test_a_desktop_or_a_job_on_another_slice_skips_no_run(name, simulate, tmp_path, monkeypatch):
+    monkeypatch.setenv("RLPERF_LOCK", str(tmp_path / "lock"))
+    simulate(name)
+    assert wait_for_idle_gpus(Home(tmp_path), 0) is None

@@ -68,10 +68,10 @@ def test_a_dead_server_or_database_is_noticed_without_starting_mlflow(uri, machi
 
 def ask_a_busy_prefect(machine, busy, statements):
     program = f"""
-from rlperf_core.flows import server
+from rlperf_core.orchestration import server
 from rlperf_core.home import Home
 server.use_existing(Home.locate())
-from rlperf_core.flows import api
+from rlperf_core.orchestration import api
 {statements}
 """
     with http_server(busy=busy) as (address, _):

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from builders import POLICY
 from rlperf_core.analysis.table_check import check
 from rlperf_core.errors import UsageError
 from rlperf_core.store.tables import read_table
@@ -113,7 +114,7 @@ def test_a_file_past_the_limit_is_refused(tmp_path):
 
 def test_empty_cells_are_passed_over_and_a_lasting_fault_keeps_failing(tmp_path):
     rows = ["a,12.8,5", "b,,5", *["c,12.7,5"] * 6, *["d,3.3,5"] * 20, "e,3.3,"]
-    found = check(read(tmp_path, "\n".join(["run,h2d,other", *rows])), {})
+    found = check(read(tmp_path, "\n".join(["run,h2d,other", *rows])), POLICY)
     assert {name: metric.verdict for name, metric in found.metrics.items()} == {"h2d": "fail"}
 
 
@@ -124,7 +125,7 @@ def test_any_text_is_read_or_clearly_refused(tmp_path_factory, text):
     except UsageError as error:
         message = str(error)
     else:
-        message = "t.csv " + check(columns, {}).verdict
+        message = "t.csv " + check(columns, POLICY).verdict
     assert "t.csv" in message
 
 

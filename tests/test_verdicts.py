@@ -1,13 +1,17 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
-from builders import H100, gpu, link, results, run, steady
-from rlperf_core.analysis.confirmation import DIP, possible_dips, unconfirmed
-from rlperf_core.analysis.diagnose import diagnose
-from rlperf_core.analysis.judge import verdict_of
+from builders import H100, gpu, judged, link, results, run, steady
+from rlperf_core.analysis import confirmation
+from rlperf_core.analysis.confirmation import DIP
 from rlperf_core.config.settings import Settings
-from rlperf_core.pipeline.run import Run
-from rlperf_core.pipeline.steps import confirm
+from rlperf_core.pipeline.measuring import confirm
+from rlperf_core.pipeline.plan import Plan
+from rlperf_core.pipeline.run import Run, Services
 from rlperf_core.records.hardware import Cpu
+from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Decision
 
 PINNED, FP32, PPO = "gpu0.h2d.pinned", "gpu0.matmul.fp32", "rl.ppo.reference.cuda"
@@ -15,6 +19,14 @@ PINNED, FP32, PPO = "gpu0.h2d.pinned", "gpu0.matmul.fp32", "rl.ppo.reference.cud
 
 def small_card(**more):
     return [gpu(name="NVIDIA GeForce RTX 5060 Ti", load=(4, 8), best=(4, 8), **more)]
+
+
+def unconfirmed(record):
+    return confirmation.unconfirmed(Judgement.of(record), record)
+
+
+def possible_dips(record):
+    return confirmation.possible_dips(Judgement.of(record), record)
 
 
 def causes(record, metric):
@@ -46,6 +58,8 @@ def test_a_first_run_fails_against_its_link():
         (H100, [gpu()], {"throttles": ["power cap"], "replays": 4}),
         ({PINNED: 12.4}, [gpu(name="NVIDIA A10G", load=(4, 8), best=(4, 16))], {}),
         ({PINNED: 24}, [gpu(bridge=link(5, 8))], {}),
+        ({PINNED: 3.3}, [gpu(bridge=link(3, 4))], {}),
+        ({PINNED: 13}, [gpu(load=(5, 4), slot=(5, 4))], {}),
         ({PINNED: 43.6}, [gpu(bridge=link(1, 1))], {}),
         ({PINNED: 43.6}, [gpu(load=(1, 16))], {}),
         ({FP32: 7.0}, [gpu(mig_uuid="MIG-1", mig_name="H100 MIG 1g.10gb")], {}),
@@ -62,9 +76,9 @@ def test_healthy_oddities_raise_no_finding(values, gpus, state):
 @pytest.mark.parametrize(
     ("values", "gpus", "kind", "verdict"),
     [
-        ({PINNED: 13}, [gpu(load=(3, 16))], "link", "warn"),
+        ({PINNED: 13}, [gpu(load=(3, 16), slot=(5, 16))], "link", "warn"),
         ({PINNED: 13}, [gpu(load=(5, 4))], "link", "warn"),
-        ({PINNED: 3.3}, [gpu(bridge=link(3, 4))], "link", "warn"),
+        ({PINNED: 25}, [gpu(load=(5, 8), slot=(5, 16))], "link", "warn"),
         ({FP32: 12}, [gpu()], "limit", "fail"),
         (
             {FP32: 38, "gpu1.matmul.fp32": 51, "gpu2.matmul.fp32": 52},
@@ -144,9 +158,10 @@ def test_a_warning_is_not_measured_again_past_the_budget_or_fail_fast(settings, 
     record.benchmark(PPO).seconds = 3600
     # Suspect results are not measured again in any case, so this one is on no GPU.
     record.benchmark(PPO).gpu = None
-    ongoing = Run(Settings(**settings), machine.home, record, progress=None)
-    confirm(ongoing, lambda benchmark, again: asked.append(benchmark.name))
-    assert asked == measured
+    plan = Plan.make(Settings(**settings), record.hardware, machine.home, time.monotonic())
+    ongoing = Run(plan, record, Services(machine.home, machine.records, None, None, False))
+    confirm(ongoing, SimpleNamespace(task=lambda name, *_: asked.append(name)))
+    assert asked == [f"{name} (again)" for name in measured]
 
 
 def test_a_confirmed_failure_makes_rl_suspect_and_lasts_until_it_is_accepted():
@@ -212,8 +227,7 @@ def test_the_wrong_numa_node_is_shown_by_copying_from_each():
     cpu = Cpu(usable=4, allowed=[0, 1, 2, 3], nodes={0: [0, 1], 1: [2, 3]})
     record = run({PINNED: 3.8}, gpus=[gpu(load=(3, 16), best=(3, 16))], cpu=cpu)
     record.rechecks += results({"gpu0.node0.h2d.pinned": 3.8, "gpu0.node1.h2d.pinned": 12.2})
-    diagnose(record, None)
-    [cause] = record.findings[0].causes
+    [cause] = judged(record).findings[0].causes
     assert "12.2 GB/s from node 1" in cause.evidence
     assert "--cpunodebind=1" in cause.action
 
@@ -248,12 +262,6 @@ def test_the_analysis_says_when_rl_fell_too():
 )
 def test_only_a_clear_shortfall_against_the_listing_fails(claims, verdict):
     assert run(H100, expect=claims).verdict == verdict
-
-
-def test_one_dead_gpu_of_several_is_an_error():
-    record = run(H100)
-    record.hardware.gpu_error = "GPU 1 does not answer."
-    assert verdict_of(record) == "error"
 
 
 def test_other_slots_hosts_and_cards_lend_no_false_alarm():

@@ -1,15 +1,15 @@
 """Which earlier results a metric is compared with."""
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import median
 
+from rlperf_core.analysis.cards import Numbering
 from rlperf_core.analysis.detector import WINDOW
-from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.run import IMPORTED, Decision
-from rlperf_core.records.summary import Summary
+from rlperf_core.records.summary import GPU_IN_NAME, Card, Entry, Summary
 
 _BORROWED_PER_MACHINE = 5
 
@@ -22,19 +22,35 @@ class Level:
 
 
 class History:
-    """Finished runs, oldest first, as one machine sees them."""
+    """Finished runs, oldest first, as one machine sees them.
 
-    def __init__(self, runs: Sequence[Summary], machine: str) -> None:
+    Their GPUs have the numbers of `cards`, or else those of the machine's latest run.
+    """
+
+    def __init__(
+        self, runs: Sequence[Summary], machine: str, cards: Sequence[Card] | None = None
+    ) -> None:
         kept = [run for run in runs if run.finished and not (run.tracking and run.tracking.deleted)]
-        self.runs = [run for run in kept if run.machine == machine]
-        self._others = [run for run in kept if run.machine != machine and run.gpus]
+        own = [run for run in kept if run.machine == machine]
+        latest = (run.cards for run in reversed(own) if any(card.uuid for card in run.cards))
+        self.cards = next(latest, []) if cards is None else cards
+        numbering = cache(lambda then: Numbering.between(then, self.cards))
+        self.runs = [numbering(tuple(run.cards)).summary(run) for run in own]
+        self._others = [run for run in kept if run.machine != machine and run.cards]
         self.decisions: list[tuple[int, Decision]] = sorted(
             ((at, decision) for at, run in enumerate(self.runs) for decision in run.decisions),
             key=lambda pair: pair[1].at,
         )
 
-    def baseline(self, metric: str, key: str, gpu: Gpu | None = None) -> list[float]:
+    def baseline(self, metric: str, like: Entry) -> list[float]:
         """This machine's comparable, sound values since the latest decision on the metric."""
+        # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
+        model = None if GPU_IN_NAME.search(metric) else like.gpu
+
+        def compares(entry: Entry) -> bool:
+            same_cards = len(like.cards) < 2 or sorted(entry.cards) == sorted(like.cards)
+            return like.has_method_of(entry) and same_cards and model in (None, entry.gpu)
+
         start = 0
         accepted: list[float] = []
         for at, decision in self.decisions:
@@ -42,16 +58,10 @@ class History:
             if decision.kind == "reset":
                 start, accepted = at + 1, []
             # Accepting an import says that its method is close enough.
-            elif entry and (entry.key == key or entry.key.startswith(IMPORTED)):
+            elif entry and not entry.void and (compares(entry) or entry.key.startswith(IMPORTED)):
                 start, accepted = at + 1, [entry.value]
         entries = (run.entries.get(metric) for run in self.runs[start:])
-        # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
-        model = gpu.model if gpu and not metric.startswith("gpu") else None
-        return accepted + [
-            entry.value
-            for entry in entries
-            if entry and entry.key == key and entry.sound and model in (None, entry.gpu)
-        ]
+        return accepted + [e.value for e in entries if e and e.sound and compares(e)]
 
     def levels(self) -> dict[str, Level]:
         """What the next run would be compared with, if it had the latest settings."""
@@ -59,33 +69,40 @@ class History:
         return {
             metric: Level(median(values), entry.unit, len(values))
             for metric, entry in latest.items()
-            if (values := self.baseline(metric, entry.key)[-WINDOW:])
+            if (values := self.baseline(metric, entry)[-WINDOW:])
         }
 
-    def is_accepted(self, metric: str) -> bool:
-        bearing = [
-            d.kind
-            for at, d in self.decisions
-            if d.kind == "reset" or metric in self.runs[at].entries
-        ]
-        return bearing[-1:] == ["accept"]
+    def accepted_runs(self) -> list[Summary]:
+        """Since the latest reset, in the order of the decisions."""
+        found: list[Summary] = []
+        for at, decision in self.decisions:
+            found = [*found, self.runs[at]] if decision.kind == "accept" else []
+        return found
 
-    def borrowed(self, metric: str, key: str, gpu: Gpu) -> list[float]:
-        """Recent values of a `gpuN.` metric from other machines with the same GPU model."""
-        name = re.fullmatch(r"gpu\d+(\..*)", metric)
-        # These depend more on the host than on the card.
-        if not name or not gpu.model or "pageable" in metric or "during_rl" in metric:
-            return []
-        # A healthy card in an older or narrower slot is no slower than it should be.
-        link = gpu.pcie.wired if metric.endswith(".pinned") else None
+    def is_accepted(self, metric: str) -> bool:
+        entries = (run.entries.get(metric) for run in self.accepted_runs())
+        return any(entry and not entry.void for entry in entries)
+
+    def borrowed(self, metric: str, like: Entry, alike: Callable[[Card], bool]) -> list[float]:
+        """Recent values from other machines, on any card of the same model that is `alike`."""
         values: defaultdict[str, list[float]] = defaultdict(list)
-        for run in self._others:
-            for index, their_link in run.gpus.items():
-                entry = run.entries.get(f"gpu{index}{name[1]}")
-                alike = not link or not their_link or link == their_link
-                if entry and entry.sound and alike and (entry.key, entry.gpu) == (key, gpu.model):
+        for run in self._others if like.gpu and GPU_IN_NAME.search(metric) else ():
+            for card in run.cards:
+                entry = run.entries.get(GPU_IN_NAME.sub(f"gpu{card.index}", metric))
+                fits = entry and entry.sound and entry.gpu == like.gpu and like.has_method_of(entry)
+                if entry and fits and alike(card):
                     values[run.machine].append(entry.value)
         return [value for own in values.values() for value in own[-_BORROWED_PER_MACHINE:]]
+
+    def fullest(self) -> Summary | None:
+        """The latest run with the most GPUs, since the latest decision."""
+        at, decision = self.decisions[-1] if self.decisions else (0, None)
+        since = self.runs[at + bool(decision and decision.kind == "reset") :]
+        measured = (run for run in reversed(since) if run.profile != IMPORTED)
+        return max(measured, key=lambda run: len(run.cards), default=None)
+
+    def gone_since(self, run: Summary) -> Sequence[Card]:
+        return Numbering.between(run.cards, self.cards).gone
 
     def last_good(self, troubled: Collection[str] = ()) -> Summary | None:
         """The latest run in which the troubled metrics were fine, or else that did not fail."""

@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping
 
-from rlperf_core.records.hardware import Hardware
+from rlperf_core.analysis.cards import Numbering
+from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.run import Change, Record
+from rlperf_core.records.summary import cards_of
 
 # A new kernel reserves a little more or less memory, which is no change to the machine.
 _MEMORY_SLACK = 0.02
+
+
+def _named(gpu: Gpu) -> str:
+    return f"{gpu.model or 'unknown'} ({(gpu.uuid or '?')[:12]})"
 
 
 def facts(hardware: Hardware, software: Mapping[str, str]) -> dict[str, str]:
@@ -29,7 +35,7 @@ def facts(hardware: Hardware, software: Mapping[str, str]) -> dict[str, str]:
         "GPUs": len(gpus),
     }
     for gpu in gpus:
-        found[f"gpu{gpu.index}"] = f"{gpu.model} ({(gpu.uuid or '?')[:12]})"
+        found[f"gpu{gpu.index}"] = _named(gpu)
         found[f"gpu{gpu.index} link capability"] = gpu.pcie.max
         # A laptop moves its limit by itself, above the default; only a lowered one is a setting.
         limits = [w for w in (gpu.power_limit_w, gpu.default_power_limit_w) if w]
@@ -53,3 +59,15 @@ def differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[Cha
 
 def facts_of(record: Record) -> dict[str, str]:
     return facts(record.hardware, record.software)
+
+
+def changes_since(earlier: Record, hardware: Hardware, software: Mapping[str, str]) -> list[Change]:
+    """Each card is compared with itself, whatever its number was."""
+    numbering = Numbering.between(cards_of(earlier.hardware), cards_of(hardware))
+    now = {gpu.uuid: gpu.index for gpu in hardware.gpus if gpu.uuid}
+    moved = [
+        Change(fact=f"number of {_named(gpu)}", before=str(gpu.index), after=str(now[gpu.uuid]))
+        for gpu in earlier.hardware.gpus
+        if gpu.uuid in now and now[gpu.uuid] != gpu.index
+    ]
+    return [*moved, *differences(facts_of(numbering.record(earlier)), facts(hardware, software))]

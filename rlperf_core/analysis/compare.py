@@ -1,15 +1,17 @@
 """Several runs side by side, each against the first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from rlperf_core.analysis.cards import numbering_for
 from rlperf_core.analysis.changes import differences, facts_of
 from rlperf_core.analysis.detector import assess
 from rlperf_core.analysis.diagnose import overall, rate_loss
-from rlperf_core.analysis.judge import apply_assessments
-from rlperf_core.analysis.thresholds import Override, thresholds_for
+from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.judge import Policy, assessed
 from rlperf_core.records.run import Metric, Record
+from rlperf_core.records.summary import Entry
 
 
 class Column(BaseModel):
@@ -17,6 +19,7 @@ class Column(BaseModel):
     machine: str
     metrics: dict[str, Metric]
     analysis: list[str]
+    renumbered: dict[int, int] = {}  # Cards that are shown under their numbers in the first run.
 
 
 class Comparison(BaseModel):
@@ -36,39 +39,47 @@ def impact(metric: Metric) -> str:
     return f"{-loss:.0%} faster" if metric.verdict == "improved" else "within noise"
 
 
-def compare(records: Sequence[Record], overrides: Mapping[str, Override]) -> Comparison:
-    facts = [facts_of(record) for record in records]
+def compare(records: Sequence[Record], policy: Policy) -> Comparison:
+    first, columns, facts = policy.figures(records[0]), [], []
+    for record in records:
+        numbering = numbering_for(record, records[0])
+        uuids = [{gpu.uuid for gpu in each.hardware.gpus} for each in (record, records[0])]
+        shares_a_card = uuids[0] & uuids[1] - {None}
+        shown = numbering.record(record) if shares_a_card else record
+        facts.append(facts_of(shown))
+        columns.append(_column(policy.figures(shown), first, policy))
+        if shares_a_card:
+            columns[-1].renumbered = {a: b for a, b in numbering.numbers.items() if a != b}
     changed = dict.fromkeys(
         change.fact for other in facts[1:] for change in differences(facts[0], other)
     )
     return Comparison(
-        runs=[_column(record, records[0], overrides) for record in records],
-        differences={fact: [each.get(fact) for each in facts] for fact in changed},
+        runs=columns, differences={fact: [each.get(fact) for each in facts] for fact in changed}
     )
 
 
-def _column(record: Record, first: Record, overrides: Mapping[str, Override]) -> Column:
-    metrics, assessments = {}, {}
-    for name, metric in record.metrics.items():
-        if not metric.verdict and not name.endswith(".best"):
+def _entry(figure: Figure) -> Entry:
+    metric = figure.run.record.metrics[figure.name]
+    return Entry.of(metric, figure.measurement, figure.result, figure.hardware)
+
+
+def _column(run: Figures, first: Figures, policy: Policy) -> Column:
+    metrics: dict[str, Metric] = {}
+    for figure in run:
+        if not figure.family.is_compared(figure):
             continue
-        kept = metric.model_dump(
-            include={"value", "unit", "low", "high", "lower_is_better", "suspect"}
-        )
-        metrics[name] = Metric(**kept)
-        ours, theirs = record.result_of(name), first.result_of(name)
-        if record is first or not ours or not theirs:
+        name, stored = figure.name, run.record.metrics[figure.name]
+        kept = {"value", "unit", "family", "labels", "low", "high", "lower_is_better", "suspect"}
+        metrics[name] = Metric(**stored.model_dump(include=kept))
+        if run.record is first.record or not (theirs := first.get(name)):
             continue
-        if ours.key != theirs.key:
+        if not _entry(figure).has_method_of(_entry(theirs)):
             metrics[name].note = "not comparable: other method or settings"
-        else:
-            limits = thresholds_for(name, overrides)
-            assessments[name] = assess(
-                [first.metrics[name].value], metric.value, limits, metric.lower_is_better
-            )
-    # One at a time: whoever compares two runs wants to see every difference beyond the noise.
-    for name, found in assessments.items():
-        apply_assessments(metrics, {name: found})
-    return Column(
-        id=record.id, machine=record.machine, metrics=metrics, analysis=list(overall(metrics))
-    )
+            continue
+        limits = policy.thresholds(figure)
+        found = assess([theirs.value], figure.value, limits, stored.lower_is_better)
+        # One at a time: whoever compares two runs wants to see every difference beyond the noise.
+        metrics = assessed(metrics, {name: found})[0]
+    low = {name for name, metric in metrics.items() if metric.verdict in ("warn", "fail")}
+    analysis = list(overall(run, metrics, low))
+    return Column(id=run.record.id, machine=run.record.machine, metrics=metrics, analysis=analysis)

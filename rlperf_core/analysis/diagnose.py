@@ -1,29 +1,41 @@
 """Why a run has its findings, and what they add up to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from rlperf_core.analysis.causes import RULES, Case
-from rlperf_core.analysis.changes import differences, facts_of
-from rlperf_core.analysis.limits import gpu_of
-from rlperf_core.analysis.thresholds import is_bandwidth, is_compute
+from rlperf_core.analysis.cards import numbering_for
+from rlperf_core.analysis.causes import Case, ranked
+from rlperf_core.analysis.changes import changes_since
+from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import listing
-from rlperf_core.records.run import Cause, Metric, Record
+from rlperf_core.records.judgement import Judgement
+from rlperf_core.records.run import Finding, Metric, Record
+
+_CLEAR_LOSS = 0.03
 
 
-def diagnose(record: Record, good: Record | None) -> None:
-    """Rank the causes of every finding. `good` is the last run without these troubles."""
-    record.last_good = good.id if good else None
-    record.changes = differences(facts_of(good), facts_of(record)) if good else []
-    for finding in record.findings:
-        strongest: dict[str, tuple[float, Cause]] = {}
-        for name in finding.metrics:
-            if figure := record.measurement(name):
-                case = Case(name, record, figure, gpu_of(record, name), good)
-                for strength, cause in filter(None, (rule(case) for rule in RULES)):
-                    if strength > strongest.get(cause.kind, (0, cause))[0]:
-                        strongest[cause.kind] = strength, cause
-        finding.causes = [cause for _, cause in sorted(strongest.values(), key=lambda x: -x[0])]
-    record.analysis = list(overall(record.metrics))
+def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgement:
+    """With the causes of every finding ranked. `good` is the last run without these troubles."""
+    record = run.record
+    if good:
+        changes = changes_since(good, record.hardware, record.software)
+        judgement = replace(judgement, last_good=good.id, changes=changes)
+        good = numbering_for(good, record).record(good)
+
+    def explained(finding: Finding) -> Finding:
+        if finding.causes:
+            return finding
+        cases = (Case(run[name], judgement, good) for name in finding.metrics)
+        suspicions = [each for case in cases for each in case.figure.family.causes(case)]
+        return finding.model_copy(update={"causes": ranked(suspicions)})
+
+    # Busy CPUs say that a figure is in doubt, not that it is low.
+    low = {name for f in judgement.findings if f.kind != "contention" for name in f.metrics}
+    return replace(
+        judgement,
+        findings=list(map(explained, judgement.findings)),
+        analysis=list(overall(run, judgement.metrics, low)),
+    )
 
 
 def rate_loss(metric: Metric) -> float | None:
@@ -36,44 +48,74 @@ def rate_loss(metric: Metric) -> float | None:
     return change if metric.lower_is_better else -change
 
 
-def overall(metrics: Mapping[str, Metric]) -> Iterator[str]:
-    """What kind of problem it is, and whether RL felt it."""
-    judged = {name: metric for name, metric in metrics.items() if metric.verdict}
-    troubled = {name for name, metric in judged.items() if metric.verdict in ("warn", "fail")}
-    losses = {name: loss for name, m in judged.items() if (loss := rate_loss(m)) is not None}
-    on_gpu = {name for name in judged if not name.startswith("cpu.")}
-    transfer = {name for name in on_gpu if is_bandwidth(name)}
-    compute = {name for name in on_gpu if is_compute(name)}
-    moved = max((losses.get(name, 0) for name in transfer & troubled), default=0)
-    slowed = max((losses.get(name, 0) for name in compute & troubled), default=0)
-    compute_failed = any(judged[name].verdict == "fail" for name in compute)
-    if transfer & troubled and compute and not compute_failed and moved >= 2 * slowed:
-        fell = f"fell by {moved:.0%}" if moved > 0 else "is low"
-        held = f"lost at most {slowed:.0%}" if slowed > 0 else "shows no loss"
-        yield (
-            f"This is a transfer problem, not a compute problem: bandwidth {fell}, while "
-            f"compute {held}."
-        )
-    elif transfer & troubled and compute & troubled:
-        yield (
-            "Both transfer and compute are down, which points at the card or its load, not "
-            "the link."
-        )
-    elif compute & troubled and transfer:
-        yield "This is a compute problem, not a transfer problem: bandwidth shows no loss."
+def overall(run: Figures, metrics: Mapping[str, Metric], low: Collection[str]) -> Iterator[str]:
+    """What kind of problem each card has, and whether RL felt it."""
+    cards: dict[tuple[int, ...], list[Figure]] = {}
+    for figure in run.judged:
+        if figure.family.role in ("transfer", "compute"):
+            cards.setdefault(figure.numbers, []).append(figure)
+    said: dict[str, list[str]] = {}
+    for numbers, figures in cards.items():
+        if sentence := _kind_of_problem(figures, metrics, low):
+            said.setdefault(sentence, []).extend(f"gpu{number}" for number in numbers)
+    for sentence, names in said.items():
+        yield f"{listing(names)}: {sentence}" if names and len(cards) > 1 else sentence
+    yield from _effect_on_training(run, metrics, low)
 
-    rl = [name for name in judged if name.startswith("rl.")]
-    if not rl or not troubled - set(rl):
+
+class _Side:
+    """What is known of one card's transfers, or of its compute."""
+
+    def __init__(
+        self, figures: Sequence[Figure], metrics: Mapping[str, Metric], low: Collection[str]
+    ) -> None:
+        down = [metrics[figure.name] for figure in figures if figure.name in low]
+        losses = [rate_loss(metric) or 0 for metric in down]
+        self.is_low, self.has_failed = bool(down), any(m.verdict == "fail" for m in down)
+        # None unless every low figure has lost ground against a baseline.
+        self.loss = max(losses) if losses and min(losses) >= _CLEAR_LOSS else None
+        self.worst = max(losses, default=0)
+        sound = [figure for figure in figures if not metrics[figure.name].suspect]
+        self.holds = ""  # The evidence that nothing is wrong with it.
+        if any(metrics[figure.name].baseline is not None for figure in sound):
+            self.holds = "shows no loss"
+        elif any(figure.family.limit(figure) for figure in sound):
+            self.holds = "is as the hardware allows"
+
+
+def _kind_of_problem(
+    figures: Sequence[Figure], metrics: Mapping[str, Metric], low: Collection[str]
+) -> str | None:
+    transfer, compute = (
+        _Side([figure for figure in figures if figure.family.role == role], metrics, low)
+        for role in ("transfer", "compute")
+    )
+    fell = f"fell by {transfer.worst:.0%}" if transfer.worst >= _CLEAR_LOSS else "is low"
+    lead = f"This is a transfer problem, not a compute problem: bandwidth {fell}, while compute"
+    if transfer.is_low and compute.is_low:
+        if compute.loss and not compute.has_failed and transfer.worst >= 2 * compute.loss:
+            return f"{lead} lost at most {compute.loss:.0%}."
+        return "Both transfer and compute are down, so the link alone does not explain it."
+    if transfer.is_low and compute.holds:
+        return f"{lead} {compute.holds}."
+    if compute.is_low and transfer.holds:
+        return f"This is a compute problem, not a transfer problem: bandwidth {transfer.holds}."
+    return None
+
+
+def _effect_on_training(
+    run: Figures, metrics: Mapping[str, Metric], low: Collection[str]
+) -> Iterator[str]:
+    training = [figure for figure in run.judged if figure.family.role == "training"]
+    others = [figure for figure in run.judged if figure.name in low and figure not in training]
+    if not training or not others:
         return
-    if troubled <= transfer | compute:
-        rl = [name for name in rl if name.endswith(".cuda")] or rl
-    if fell_too := [
-        f"{name} by {losses[name]:.0%}"
-        for name in rl
-        if name in troubled and losses.get(name, 0) >= 0.03
-    ]:
-        yield f"RL throughput fell with it: {listing(fell_too, 3)}."
-    elif changes := [-losses[name] for name in rl if name in losses]:
+    if all(figure.family.role for figure in others):
+        training = [figure for figure in training if figure.numbers] or training
+    losses = {f.name: loss for f in training if (loss := rate_loss(metrics[f.name])) is not None}
+    if fell := [f"{n} by {x:.0%}" for n, x in losses.items() if n in low and x >= _CLEAR_LOSS]:
+        yield f"RL throughput fell with it: {listing(fell, 3)}."
+    elif changes := [-loss for loss in losses.values()]:
         span = " to ".join(dict.fromkeys(f"{pick(changes):+.0%}" for pick in (min, max)))
         yield f"RL throughput shows no clear loss: it moved by {span}, which is within its noise."
     else:

@@ -1,18 +1,17 @@
 """A rental listing's claims, beside what was measured."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
+from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.listings import same_model
 from rlperf_core.analysis.wording import number
-from rlperf_core.records.run import Finding, Record
+from rlperf_core.records.run import Finding
 
-_FILLER = {"nvidia", "geforce", "tesla", "gpu", "x", "gb"}
-# Words that make another, differently priced card out of the same number.
-_VARIANTS = {"ti", "super", "laptop", "d", "s", "ada", "mig"}
+Verdict = Literal["ok", "short", "not measured"]
 
 
 class Expect(BaseModel):
@@ -35,34 +34,30 @@ class Claim:
     what: str
     claimed: str
     measured: str
-    verdict: Literal["ok", "short", "not measured"]
+    verdict: Verdict
     rule: str
     metrics: tuple[str, ...] = ()
 
 
-def _words(name: str) -> set[str]:
-    name = re.sub(r"^\s*\d+\s*[x×]\s*", "", name.lower()).replace("hbm3", "hbm3 sxm sxm5")
-    return set(re.findall(r"[a-z]+|\d+", name)) - _FILLER
+def _best(figure: Figure) -> float:
+    again = figure.run.record.recheck(figure.result.name)
+    second = again.measurements.get(figure.name) if again and again.status == "ok" else None
+    return max(figure.value, second.value if second else 0)
 
 
-def same_model(claimed: str, actual: str) -> bool:
-    """ "RTX 4090" is "NVIDIA GeForce RTX 4090", but not "RTX 4090 Laptop GPU"."""
-    wanted, found = _words(claimed), _words(actual)
-    # Drivers name the form factor only for some cards, so its absence proves nothing.
-    forms = {"sxm", "pcie", "nvl"}
-    if not found & forms:
-        wanted -= forms
-    return wanted <= found and not (found - wanted) & _VARIANTS
-
-
-def claims(record: Record, expect: Expect) -> Iterator[Claim]:
-    hardware = record.hardware
+def claims(run: Figures, expect: Expect) -> Iterator[Claim]:
+    hardware = run.record.hardware
     gpus = hardware.visible_gpus
     if expect.gpu:
-        names = sorted({gpu.model or "unknown" for gpu in gpus})
-        agree = bool(names) and all(same_model(expect.gpu, name) for name in names)
-        found = ", ".join(names) or "no GPU"
-        yield Claim("GPU model", expect.gpu, found, "ok" if agree else "short", "the same model")
+        found = ", ".join(sorted({gpu.model or "unknown" for gpu in gpus})) or "no GPU"
+        agree = [same_model(expect.gpu, gpu.model, gpu.vram_gb) for gpu in gpus if gpu.model]
+        if not all(agree) and (sizes := sorted({gpu.vram_gb for gpu in gpus if gpu.vram_gb})):
+            found += f" with {number(sizes[0])} GB"
+        verdict: Verdict = "ok" if gpus and all(agree) else "short"
+        known = len(agree) == len(gpus) or verdict == "short"
+        yield Claim(
+            "GPU model", expect.gpu, found, verdict if known else "not measured", "the same model"
+        )
     vram = min((gpu.vram_gb for gpu in gpus if gpu.vram_gb), default=None if gpus else 0)
     facts = (
         ("GPUs", expect.gpus, len(gpus), "", 1.0),
@@ -75,18 +70,14 @@ def claims(record: Record, expect: Expect) -> Iterator[Claim]:
             yield _claim(what, claimed, measured, unit, share)
     # Listings quote data-sheet peaks and best cases, which no healthy machine fully reaches.
     rates = (
-        ("FP32", expect.tflops, r"gpu\d+\.matmul\.fp32", 1, " TFLOP/s", 0.4),
-        ("PCIe", expect.pcie_gb_s, r"gpu\d+\.h2d\.pinned", 1, " GB/s", 0.7),
-        ("Disk", expect.disk_mb_s, r"disk\.read", 1000, " MB/s", 0.4),
-        ("Network", expect.network_mbps, r"network\.download", 1, " Mb/s", 0.3),
+        ("FP32", "tflops", 1, " TFLOP/s", 0.4),
+        ("PCIe", "pcie_gb_s", 1, " GB/s", 0.7),
+        ("Disk", "disk_mb_s", 1000, " MB/s", 0.4),
+        ("Network", "network_mbps", 1, " Mb/s", 0.3),
     )
-    for what, claimed, pattern, scale, unit, share in rates:
-        if claimed:
-            best = {
-                name: max(metric.value, metric.recheck or 0) * scale
-                for name, metric in record.metrics.items()
-                if re.fullmatch(pattern, name)
-            }
+    for what, key, scale, unit, share in rates:
+        if claimed := getattr(expect, key):
+            best = {f.name: _best(f) * scale for f in run.judged if f.family.claim(f) == key}
             short = tuple(name for name, value in best.items() if value < share * claimed)
             yield _claim(what, claimed, min(best.values(), default=None), unit, share, short)
 
@@ -106,8 +97,8 @@ def _claim(
     return Claim(what, promised, number(measured) + unit, "short" if short else "ok", rule, metrics)
 
 
-def shortfalls(record: Record, expect: Expect) -> Iterator[Finding]:
-    for claim in claims(record, expect):
+def shortfalls(run: Figures, expect: Expect) -> Iterator[Finding]:
+    for claim in claims(run, expect):
         if claim.verdict == "short":
             yield Finding(
                 kind="claim",

@@ -1,15 +1,17 @@
 """Machines that should be alike, and those among them that are not."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 
 from pydantic import BaseModel
 
 from rlperf_core.analysis.detector import loss_of, spread, to_levels
-from rlperf_core.analysis.thresholds import Override, thresholds_for
+from rlperf_core.analysis.figures import Figures
+from rlperf_core.analysis.judge import Policy
+from rlperf_core.analysis.thresholds import overridden
 from rlperf_core.analysis.wording import count
-from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Entry, Summary
 
 # A thousand machines with a hundred metrics each need a high bar to raise no false alarm.
@@ -24,10 +26,12 @@ class Member(BaseModel):
     run: str | None = None
     hardware: str = ""
     metrics: dict[str, Entry] = {}
+    noise: dict[str, float] = {}  # As the machine's own plug-ins state it.
     outliers: dict[str, float] = {}  # Each metric's loss against the others' median.
 
     @classmethod
-    def of(cls, record: Record, summary: str) -> "Member":
+    def of(cls, run: Figures, summary: str) -> "Member":
+        record = run.record
         cpu = record.hardware.cpu
         names = [gpu.model or "GPU" for gpu in record.hardware.visible_gpus]
         parts = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
@@ -38,10 +42,11 @@ class Member(BaseModel):
             run=record.id,
             hardware=", ".join([*parts, f"{cpu.model} ({count(cpu.usable, 'CPU')})"]),
             metrics=Summary.of(record).entries,
+            noise={f.name: f.family.thresholds(f.labels).noise for f in run.judged},
         )
 
 
-def mark_outliers(members: Sequence[Member], overrides: Mapping[str, Override]) -> None:
+def mark_outliers(members: Sequence[Member], policy: Policy) -> None:
     groups: defaultdict[tuple[str, str, str], list[Member]] = defaultdict(list)
     for member in members:
         for name, entry in member.metrics.items():
@@ -53,7 +58,10 @@ def mark_outliers(members: Sequence[Member], overrides: Mapping[str, Override]) 
         # Of two machines, the faster one is the yardstick.
         centre = max(levels) if len(levels) == 2 else median(levels)
         measured = spread(levels) if len(levels) >= _FEWEST_FOR_SPREAD else 0
-        noise = max(measured, thresholds_for(name, overrides).noise)
+        family, labels = policy.identify(name, None, {}, "")
+        usual = family.thresholds(labels)
+        stated = replace(usual, noise=max(m.noise.get(name, usual.noise) for m in group))
+        noise = max(measured, overridden(stated, name, policy.overrides).noise)
         for member, level in zip(group, levels, strict=True):
             if (
                 centre - level >= _SIGMAS * noise

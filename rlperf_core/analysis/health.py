@@ -1,118 +1,61 @@
-"""Findings that need no history. The margins leave room for every healthy machine we know of."""
+"""Findings on figures that need no history. Each family says what its figures are held to."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from statistics import median
 
-from rlperf_core.analysis import limits
+from rlperf_core.analysis.causes import is_contended
+from rlperf_core.analysis.family import Limit
+from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import listing, quantity
-from rlperf_core.records.results import Conditions
-from rlperf_core.records.run import Finding, Record, Severity
+from rlperf_core.records.run import Finding
 
-# Shares of the reference below which a figure warns, and fails. Healthy pinned copies reach 65 to
-# 90% of their link, and healthy products 50 to 80% of the peak.
-_LINK, _PEAK, _SIBLING, _AFTER_RL = (0.55, 0.35), (0.4, 0.25), (0.8, 0.5), (0.85, 0.8)
+_SIBLING_WARNS, _SIBLING_FAILS = 0.8, 0.5
 
 
-def _severity(share: float, bounds: tuple[float, float]) -> Severity | None:
-    return "fail" if share < bounds[1] else "warn" if share < bounds[0] else None
-
-
-def health_findings(record: Record) -> Iterator[Finding]:
-    yield from _against_limits(record)
-    yield from _links(record)
-    yield from _siblings(record)
-    yield from _after_rl(record)
-    yield from _contention(record)
-
-
-def _short_of(
-    record: Record, name: str, kind: str, reference: float, what: str, bounds: tuple[float, float]
-) -> Iterator[Finding]:
-    metric = record.metrics[name]
-    if severity := _severity(share := metric.value / reference, bounds):
-        yield Finding(
-            kind=kind,
-            severity=severity,
-            metrics=[name],
-            message=f"{name} is {quantity(metric.value, metric.unit)}, only {share:.0%} of {what} "
-            f"({quantity(reference, metric.unit)}).",
+def short_of(figure: Figure, kind: str, limit: Limit) -> Iterator[Finding]:
+    lower, unit = figure.measurement.lower_is_better, figure.measurement.unit
+    if severity := limit.severity(figure.value, lower):
+        message = (
+            f"{figure.name} is {quantity(figure.value, unit)}, only "
+            f"{limit.share(figure.value, lower):.0%} of {limit.what} "
+            f"({quantity(limit.value, unit)})."
         )
+        message += f" {limit.doubt}" if limit.doubt and severity == "warn" else ""
+        yield Finding(kind=kind, severity=severity, metrics=[figure.name], message=message)
 
 
-def _against_limits(record: Record) -> Iterator[Finding]:
-    for name, metric in record.metrics.items():
-        # Beside training, a copy is expected to have only a share of the link.
-        if metric.verdict and "during_rl" not in name and (limit := limits.limit_of(record, name)):
-            if name.endswith(".pinned"):
-                yield from _short_of(
-                    record, name, "limit", limit[0], f"the limit of {limit[1]}", _LINK
-                )
-            else:
-                yield from _short_of(record, name, "limit", *limit, _PEAK)
+def health_findings(run: Figures) -> Iterator[Finding]:
+    for figure in run.judged:
+        if limit := figure.family.limit(figure):
+            yield from short_of(figure, "limit", limit)
+    for family, figures in run.by_family():
+        yield from family.findings(figures)
+    yield from _siblings(run)
+    yield from _contention(run)
 
 
-def _links(record: Record) -> Iterator[Finding]:
-    for gpu in record.hardware.gpus:
-        name, best, slot = f"gpu{gpu.index}.h2d.pinned", gpu.pcie.max, gpu.pcie.slot
-        figure = record.measurement(name)
-        link = limits.link_under_load(gpu, figure) if figure else None
-        if not figure or not link or not best:
-            continue
-        gen = min(best.gen, slot.gen) if slot else best.gen
-        bridge = limits.narrow_bridge(gpu, figure)
-        # Half the lanes is how many healthy boards are wired; a quarter is worth knowing about.
-        if link.gen < gen or link.width * 4 <= best.width:
-            problem = f"runs at {link} under load, but the card can do {best}"
-            problem += f" and the slot {slot}" if slot else ""
-        elif bridge and bridge.limit * 3 < link.limit:
-            problem = f"is {link}, but a bridge above it is only {bridge}"
-        else:
-            continue
-        message = f"The PCIe link of gpu{gpu.index} {problem}."
-        yield Finding(kind="link", severity="warn", message=message, metrics=[name])
+def _siblings(run: Figures) -> Iterator[Finding]:
+    groups: defaultdict[Hashable, list[Figure]] = defaultdict(list)
+    for figure in run.judged:
+        if (group := figure.family.siblings(figure)) is not None:
+            groups[figure.family.name, group].append(figure)
+    for figures in groups.values():
+        for figure in figures:
+            if others := [other.value for other in figures if other is not figure]:
+                usual = Limit(median(others), "its siblings", _SIBLING_WARNS, _SIBLING_FAILS)
+                yield from short_of(figure, "sibling", usual)
 
 
-def _siblings(record: Record) -> Iterator[Finding]:
-    groups: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
-    for name, metric in record.metrics.items():
-        match = re.fullmatch(r"gpu\d+\.(matmul\.\w+|memory|(?:h2d|d2h)\.pinned)", name)
-        if match and metric.verdict and (gpu := limits.gpu_of(record, name)):
-            # Boards often give some slots fewer lanes, so copies compare only over equal paths.
-            path = limits.limit_of(record, name) if name.endswith("pinned") else None
-            groups[match[1], gpu.model, path].append(name)
-    for names in groups.values():
-        for name in names:
-            if others := [record.metrics[other].value for other in names if other != name]:
-                yield from _short_of(
-                    record, name, "sibling", median(others), "its siblings", _SIBLING
-                )
-
-
-def _after_rl(record: Record) -> Iterator[Finding]:
-    for name in record.metrics:
-        if ".after_rl." in name and (before := record.value(name.replace(".after_rl", ""))):
-            yield from _short_of(record, name, "after_rl", before, "the rate before RL", _AFTER_RL)
-
-
-def is_contended(conditions: Conditions, cpus: int) -> bool:
-    """Whether others took CPU time that the benchmark wanted, rather than just using idle CPUs."""
-    others, own = conditions.other_cpus or 0, conditions.own_cpus or 0
-    waited = conditions.waiting is None or conditions.waiting >= 0.1
-    return (others >= 0.4 and waited and own + others >= 0.8 * cpus) or (
-        conditions.steal or 0
-    ) >= 0.15
-
-
-def _contention(record: Record) -> Iterator[Finding]:
-    cpus = len(record.hardware.cpu.allowed) or record.hardware.cpu.usable
-    disturbed = [
-        name
-        for result in record.benchmarks
-        for name, figure in result.measurements.items()
-        if figure.judged and figure.conditions and is_contended(figure.conditions, cpus)
-    ]
-    if disturbed:
-        message = f"Other work competed for the CPUs during {listing(disturbed, 3)}."
-        yield Finding(kind="contention", severity="warn", message=message, metrics=disturbed)
+def _contention(run: Figures) -> Iterator[Finding]:
+    cpu = run.record.hardware.cpu
+    cpus = len(cpu.allowed) or cpu.usable
+    if disturbed := [f.name for f in run.judged if is_contended(f.conditions, cpus)]:
+        yield Finding(
+            kind="contention",
+            severity="warn",
+            message=f"Other work competed for the CPUs during {listing(disturbed, 3)}.",
+            metrics=disturbed,
+            spoils=dict.fromkeys(disturbed, "other work competed for the CPUs"),
+            acceptable=False,
+        )

@@ -1,95 +1,127 @@
-"""Gives every metric and the run a verdict. It can be called again as results come in."""
+"""Gives every metric and the run a verdict. It changes nothing that it is given."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from rlperf_core.analysis.baseline import History
-from rlperf_core.analysis.confirmation import as_measured_again, bandwidth_failures, settle
+from rlperf_core.analysis.confirmation import as_measured_again, gate_failures, settled
 from rlperf_core.analysis.detector import Assessment, assess, within_run_noise
 from rlperf_core.analysis.expectations import Expect, shortfalls
+from rlperf_core.analysis.figures import Figure, Figures, Identify
 from rlperf_core.analysis.health import health_findings
-from rlperf_core.analysis.limits import gpu_of
-from rlperf_core.analysis.thresholds import Override, is_bandwidth, thresholds_for
+from rlperf_core.analysis.machine import machine_findings, machine_notes
+from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
 from rlperf_core.analysis.wording import count, quantity
+from rlperf_core.records.judgement import Judgement, errors_of
 from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
-
-Overrides = Mapping[str, Override]
+from rlperf_core.records.summary import Entry
 
 # Two healthy machines differ by more than two runs on one.
 _BORROWED_FAIL, _BORROWED_NOISE = 0.5, 0.04
 _HOW = {"step": "", "lasting": " for three runs now", "drift": ", after a slow decline"}
 
-
-def judge(record: Record, history: History, overrides: Overrides, expect: Expect) -> None:
-    def findings_of(view: Record) -> list[Finding]:
-        assessments = dict(_assessments(view, history, overrides))
-        regressions = apply_assessments(view.metrics, assessments)
-        # A figure that is low for its hardware stops being news once someone has accepted it.
-        accepted = {
-            n
-            for n, m in view.metrics.items()
-            if m.verdict in ("ok", "improved") and history.is_accepted(n)
-        }
-        health = [
-            f
-            for f in health_findings(view)
-            if f.kind == "contention" or not accepted.issuperset(f.metrics)
-        ]
-        return [*regressions, *health, *shortfalls(view, expect)]
-
-    for metric in record.metrics.values():
-        metric.suspect = metric.note = metric.recheck = None
-    record.findings = [*findings_of(record), *_lost_gpus(record, history)]
-    if again := as_measured_again(record):
-        settle(record, findings_of(again))
-    record.findings.sort(key=lambda found: found.severity != "fail")
-    _mark_metrics(record)
+Metrics = dict[str, Metric]
 
 
-def verdict_of(record: Record) -> RunVerdict:
-    severities = {finding.severity for finding in record.findings}
-    if "fail" in severities:
+@dataclass(frozen=True)
+class Policy:
+    """The families that are known, and what the user has set."""
+
+    identify: Identify
+    overrides: Mapping[str, Override] = field(default_factory=dict)
+    expect: Expect = field(default_factory=Expect)
+
+    def figures(self, record: Record) -> Figures:
+        return Figures(record, self.identify)
+
+    def thresholds(self, figure: Figure) -> Thresholds:
+        return overridden(figure.family.thresholds(figure.labels), figure.name, self.overrides)
+
+
+def judge(results: Record, history: History, policy: Policy) -> Judgement:
+    """Only the hardware and the results are read: an earlier judgement in the record is not."""
+    run = policy.figures(results)
+    metrics, findings = _weigh(run, history, policy)
+    again = as_measured_again(results)
+    second = _weigh(policy.figures(again), history, policy)[1] if again else []
+    metrics, findings = settled(results, metrics, findings, second)
+    # Stable, so a fault of the machine leads the losses that it explains.
+    findings = sorted(
+        [*machine_findings(run, history), *findings], key=lambda found: found.severity != "fail"
+    )
+    errors = errors_of(results)
+    return Judgement(
+        verdict=verdict_of(findings, bool(errors)),
+        metrics=_marked(metrics, findings, run),
+        findings=findings,
+        errors=errors,
+        notes=[*_notes(run, findings), *machine_notes(run, history)],
+    )
+
+
+def verdict_of(findings: Sequence[Finding], has_errors: bool = False) -> RunVerdict:
+    if any(finding.severity == "fail" for finding in findings):
         return "fail"
-    main = {result.name for result in record.benchmarks}
-    results = [*record.benchmarks, *(again for again in record.rechecks if again.name in main)]
-    # One dead GPU of several has no benchmark of its own that could fail.
-    dead_gpu = record.hardware.gpu_error and any(result.gpu is not None for result in results)
-    if dead_gpu or any(result.status == "failed" for result in results):
-        return "error"
-    return "warn" if severities else "pass"
+    return "error" if has_errors else "warn" if findings else "pass"
 
 
-def _assessments(
-    record: Record, history: History, overrides: Overrides
-) -> Iterator[tuple[str, Assessment]]:
-    for result in record.benchmarks:
-        for name, figure in result.measurements.items():
-            if not figure.judged:
-                continue
-            limits = thresholds_for(name, overrides)
-            if figure.low is not None and figure.high is not None:
-                own_noise = (figure.high - figure.low) / 4 / figure.value
-                limits = replace(limits, noise=max(limits.noise, own_noise))
-            gpu = gpu_of(record, name)
-            values = history.baseline(name, result.key, gpu)
-            lent = [] if values or not gpu else history.borrowed(name, result.key, gpu)
-            record.metrics[name].borrowed = bool(lent)
-            if not lent:
-                yield name, assess(values, figure.value, limits, figure.lower_is_better)
-                continue
-            # Their order means nothing, so they count as one run at their middle.
-            limits = replace(limits, fail=max(limits.fail, _BORROWED_FAIL), noise=_BORROWED_NOISE)
-            found = assess([sorted(lent)[len(lent) // 2]], figure.value, limits)
-            yield name, replace(found, runs=len(lent))
+def _notes(run: Figures, findings: Sequence[Finding]) -> Iterator[str]:
+    """A note says that all is as it should be, so a family gives none on a card with a finding."""
+    troubled = [run[name] for finding in findings for name in finding.metrics]
+    for family, figures in run.by_family():
+        cards = [figure.numbers for figure in troubled if figure.family is family]
+        yield from family.notes([figure for figure in figures if figure.numbers not in cards])
 
 
-def apply_assessments(
+def _weigh(run: Figures, history: History, policy: Policy) -> tuple[Metrics, list[Finding]]:
+    metrics = {
+        name: Metric.of(figure, result.name)
+        for result in run.record.benchmarks
+        for name, figure in result.measurements.items()
+    }
+    assessments = {}
+    for figure in run.judged:
+        assessments[figure.name], metrics[figure.name].borrowed = _assess(figure, history, policy)
+    metrics, regressions = assessed(metrics, assessments)
+    # A figure that is low for its hardware stops being news once someone has accepted it.
+    normal = {
+        name
+        for name, metric in metrics.items()
+        if metric.verdict in ("ok", "improved") and history.is_accepted(name)
+    }
+    health = [
+        finding
+        for finding in health_findings(run)
+        if not (finding.acceptable and finding.metrics and normal.issuperset(finding.metrics))
+    ]
+    return metrics, [*regressions, *health, *shortfalls(run, policy.expect)]
+
+
+def _assess(figure: Figure, history: History, policy: Policy) -> tuple[Assessment, bool]:
+    """Also whether the baseline is borrowed."""
+    limits, stated = policy.thresholds(figure), figure.measurement
+    if stated.low is not None and stated.high is not None and stated.value:
+        own_noise = (stated.high - stated.low) / 4 / stated.value
+        limits = replace(limits, noise=max(limits.noise, own_noise))
+    like = Entry.of(Metric.of(stated, figure.result.name), stated, figure.result, figure.hardware)
+    values = history.baseline(figure.name, like)
+    alike = partial(figure.family.borrows, figure)
+    if values or not (lent := history.borrowed(figure.name, like, alike)):
+        return assess(values, figure.value, limits, stated.lower_is_better), False
+    # Their order means nothing, so they count as one run at their middle.
+    limits = replace(limits, fail=max(limits.fail, _BORROWED_FAIL), noise=_BORROWED_NOISE)
+    found = assess([sorted(lent)[len(lent) // 2]], figure.value, limits, stated.lower_is_better)
+    return replace(found, runs=len(lent)), True
+
+
+def assessed(
     metrics: Mapping[str, Metric], assessments: Mapping[str, Assessment]
-) -> list[Finding]:
-    """Write the assessments into the metrics, and return a finding for each loss."""
-    findings, excused = [], within_run_noise(assessments)
+) -> tuple[Metrics, list[Finding]]:
+    """The metrics with their assessments in them, and a finding for each loss."""
+    judged, findings, excused = dict(metrics), [], within_run_noise(assessments)
     for name, found in assessments.items():
-        metric = metrics[name]
+        metric = judged[name] = metrics[name].model_copy()
         metric.verdict, metric.noise, metric.rule = found.verdict, found.noise, found.rule
         metric.baseline, metric.baseline_runs = found.baseline, found.runs
         metric.change = (metric.value - found.baseline) / found.baseline if found.baseline else None
@@ -107,40 +139,31 @@ def apply_assessments(
             findings.append(
                 Finding(kind="regression", severity=found.verdict, message=message, metrics=[name])
             )
-    return findings
+    return judged, findings
 
 
-def _lost_gpus(record: Record, history: History) -> Iterator[Finding]:
-    good = history.last_good()
-    was_reset = any(
-        d.kind == "reset" and good and d.at > good.started for _, d in history.decisions
-    )
-    now = len(record.hardware.gpus)
-    if good and not was_reset and not record.hardware.gpu_error and now < len(good.gpus):
-        # Only a warning: a container or a job may simply have been given fewer.
-        message = f"This machine shows {count(now, 'GPU')}, but run {good.id} had {len(good.gpus)}."
-        yield Finding(kind="gpus", severity="warn", message=message)
-
-
-def _mark_metrics(record: Record) -> None:
-    worst: dict[str, Finding] = {}
-    for finding in record.findings:
+def _marked(metrics: Metrics, findings: Sequence[Finding], run: Figures) -> Metrics:
+    """Each metric gets the verdict of its gravest finding, and the reason to distrust it."""
+    marks: dict[str, dict[str, object]] = {name: {} for name in metrics}
+    for finding in findings:
         for name in finding.metrics:
-            metric = record.metrics[name]
-            again = record.recheck(metric.benchmark)
-            if finding.severity == "fail" and again and again.status != "ok":
-                finding.severity, finding.confirmed = "warn", False
-                finding.message += f" It could not be measured again: {again.reason}."
+            marks[name].setdefault("verdict", finding.severity)
             if finding.confirmed is False:
-                metric.suspect = "the loss was not confirmed"
-            elif finding.kind == "contention":
-                metric.suspect = "other work competed for the CPUs"
-            worst.setdefault(name, finding)
-    for name, finding in worst.items():
-        record.metrics[name].verdict = finding.severity
-    starved = {gpu.index for name in bandwidth_failures(record) if (gpu := gpu_of(record, name))}
-    for result in record.benchmarks:
+                marks[name].setdefault("suspect", "the loss was not confirmed")
+        for name, reason in finding.spoils.items():
+            marks[name].setdefault("suspect", reason)
+            if finding.severity == "fail" and not finding.acceptable:
+                marks[name]["void"] = True
+    for name, reason in _starved(findings, run):
+        marks[name].setdefault("suspect", reason)
+    return {name: metric.model_copy(update=marks[name]) for name, metric in metrics.items()}
+
+
+def _starved(findings: Sequence[Finding], run: Figures) -> Iterator[tuple[str, str]]:
+    """After a gate has failed, what later stages measure on that GPU says little."""
+    starved = {f.gpu.index for f in gate_failures(findings, run) if f.gpu}
+    for result in run.record.benchmarks:
         if result.gpu in starved and result.stage != "lowlevel":
             for name in result.measurements:
-                if not is_bandwidth(name):
-                    record.metrics[name].suspect = f"the bandwidth of gpu{result.gpu} failed"
+                if not run[name].family.gates:
+                    yield name, f"the bandwidth of gpu{result.gpu} failed"

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from rlperf_core.analysis.detector import assess
 from rlperf_core.analysis.diagnose import overall
-from rlperf_core.analysis.judge import apply_assessments
-from rlperf_core.analysis.thresholds import Override, thresholds_for
-from rlperf_core.records.run import Finding, Metric, RunVerdict
+from rlperf_core.analysis.judge import Policy, assessed, verdict_of
+from rlperf_core.records.results import BenchmarkResult, Measurement
+from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
 
 # Only a recent failure can still be lasting; older rows enter the baseline as they are.
 _REPLAYED_ROWS = 60
@@ -29,12 +29,19 @@ class Check(BaseModel):
     analysis: list[str]
 
 
-def check(columns: Mapping[str, Series], overrides: Mapping[str, Override]) -> Check:
-    metrics, assessments = {}, {}
-    for name, series in columns.items():
-        if (value := series.values[-1]) is None:
-            continue
-        limits = thresholds_for(name, overrides)
+def check(columns: Mapping[str, Series], policy: Policy) -> Check:
+    last = {
+        name: Measurement(
+            value=value, unit=series.unit, judged=True, lower_is_better=series.lower_is_better
+        )
+        for name, series in columns.items()
+        if (value := series.values[-1]) is not None
+    }
+    row = Record(benchmarks=[BenchmarkResult(name="", status="ok", measurements=last)])
+    run, metrics, assessments = policy.figures(row), {}, {}
+    for figure in run:
+        name, value, series = figure.name, figure.value, columns[figure.name]
+        limits = policy.thresholds(figure)
         above = [earlier for earlier in series.values[:-1] if earlier is not None]
         # As with runs, rows that would have failed stay out, so a lasting fault keeps failing.
         # The first rows are taken on trust: one of them may be the outlier.
@@ -49,9 +56,9 @@ def check(columns: Mapping[str, Series], overrides: Mapping[str, Override]) -> C
             value=value, unit=series.unit, lower_is_better=series.lower_is_better
         )
         assessments[name] = assess(history, value, limits, series.lower_is_better)
-    findings = apply_assessments(metrics, assessments)
+    metrics, findings = assessed(metrics, assessments)
     findings.sort(key=lambda finding: finding.severity != "fail")
-    verdict: RunVerdict = findings[0].severity if findings else "pass"
+    analysis = list(overall(run, metrics, {name for f in findings for name in f.metrics}))
     return Check(
-        verdict=verdict, metrics=metrics, findings=findings, analysis=list(overall(metrics))
+        verdict=verdict_of(findings), metrics=metrics, findings=findings, analysis=analysis
     )

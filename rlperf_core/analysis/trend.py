@@ -46,7 +46,7 @@ def trend_of(
     readings = [
         Reading(run.id, run.started, entry.value, entry.verdict, entry.sound)
         for run, entry in having
-        if entry.key == latest.key
+        if entry.has_method_of(latest)
     ]
     shifts = []
     for point in change_points([reading.value for reading in readings]):

@@ -17,6 +17,10 @@ def quantity(value: float, unit: str) -> str:
     return f"{number(value)}{'' if unit in ('%', '×', '') else ' '}{unit}"
 
 
+def interval(low: float | None, high: float | None) -> str:
+    return "" if low is None or high is None else f"{number(low)} – {number(high)}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"

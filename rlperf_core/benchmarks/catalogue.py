@@ -7,20 +7,24 @@ from rlperf_core.benchmarks.envs.sample_factory_row import SampleFactory
 from rlperf_core.benchmarks.lowlevel.disk import Disk
 from rlperf_core.benchmarks.lowlevel.matmul import Matmul
 from rlperf_core.benchmarks.lowlevel.memory import GpuMemory, HostMemory
-from rlperf_core.benchmarks.lowlevel.transfer import Transfer, TransferDuringTraining
+from rlperf_core.benchmarks.lowlevel.transfer import (
+    Transfer,
+    TransferAfterTraining,
+    TransferDuringTraining,
+)
 from rlperf_core.benchmarks.physics import controls, simulations
 from rlperf_core.benchmarks.rl import ppo
 from rlperf_core.benchmarks.rl.actor_critic import ActorCritic
-from rlperf_core.benchmarks.rl.marl import Marl
+from rlperf_core.benchmarks.rl.marl import Marl, TunedMarl
 from rlperf_core.config.settings import Profile
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.records.hardware import Gpu, Hardware
 
 
 def catalogue(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
-    # Without a GPU its benchmarks are still listed, so that the record says why they did not run.
-    gpus = hardware.visible_gpus or [Gpu(index=0)]
-    first = gpus[0]
+    # A GPU that is absent or unusable is still listed, so that the record says why nothing ran.
+    gpus = [gpu for gpu in hardware.gpus if gpu.visible] or [Gpu(index=0)]
+    first = (hardware.visible_gpus or gpus)[0]
     for gpu in gpus:
         yield from _gpu(gpu)
     yield Matmul(name="cpu.matmul", size=1536, threads=0)
@@ -61,7 +65,7 @@ def _tuned_mappo(name: str, gpu: Gpu | None, usable: int, full: bool) -> Marl:
     else:
         vram = gpu.vram_gb or 0
         envs, minibatches = 2400 if vram >= 40 else 1200 if vram >= 12 else 600, 15
-    return Marl(
+    return TunedMarl(
         name=name,
         gpu=gpu.index if gpu else None,
         threads=1 if gpu else min(usable, 8),  # These networks are too small to keep more busy.
@@ -89,8 +93,8 @@ def _rl(gpu: Gpu, hardware: Hardware, full: bool) -> Iterator[Benchmark]:
     size = _fitted(512, gpu, 0.15)
     if full:
         yield TransferDuringTraining(name=f"gpu{index}.during_rl.h2d", gpu=index, mebibytes=size)
-    yield Transfer(
-        name=f"gpu{index}.after_rl.h2d", stage="rl", gpu=index, mebibytes=size, pageable=False
+    yield TransferAfterTraining(
+        name=f"gpu{index}.after_rl.h2d", gpu=index, mebibytes=size, pageable=False
     )
 
 

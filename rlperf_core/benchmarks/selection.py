@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
-from typing import Any, get_args
+from typing import Any
 
 from rlperf_core.benchmarks.catalogue import catalogue
 from rlperf_core.benchmarks.command import Command
 from rlperf_core.benchmarks.envs import gym_vector, pool
+from rlperf_core.benchmarks.families import ENTRY_POINT, declared
 from rlperf_core.benchmarks.lowlevel.network import Download
 from rlperf_core.benchmarks.physics.simulations import Mjcf
 from rlperf_core.benchmarks.rl.marl import Marl
@@ -18,9 +19,8 @@ from rlperf_core.config.validation import validated
 from rlperf_core.errors import UsageError, suggest
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.records.hardware import Hardware
-from rlperf_core.records.results import Stage
 
-ENTRY_POINT = "rlperf.benchmarks"
+STAGES = ("lowlevel", "links", "burn", "rl", "mujoco", "atari", "custom")
 _TIME_UNITS = ("ns", "us", "µs", "ms", "s", "sec", "seconds", "min", "minutes", "h", "hours")
 _NOT_ATARI = {"atari": False, "unit": "steps/s"}
 _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
@@ -32,6 +32,11 @@ _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
     "benchmarl": (Marl, {}),
     "command": (Command, {}),
 }
+
+
+def stage_of(benchmark: Benchmark) -> str:
+    """A stage that a plug-in made up runs with the user's own workloads."""
+    return benchmark.stage if benchmark.stage in STAGES else "custom"
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -60,7 +65,7 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
             f"--only and --skip leave nothing to run in the {settings.profile} profile. "
             "`rlperf list --profile full` shows every benchmark."
         )
-    return sorted(chosen, key=lambda benchmark: get_args(Stage).index(benchmark.stage))
+    return sorted(chosen, key=lambda benchmark: STAGES.index(stage_of(benchmark)))
 
 
 def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:
@@ -85,6 +90,9 @@ def _offered(settings: Settings, hardware: Hardware, profile: Profile) -> list[B
     for name, count in Counter(benchmark.name for benchmark in offered).items():
         if count > 1:
             raise UsageError(f"Two benchmarks are named '{name}'. Rename the one that you added.")
+    for name, count in Counter(family.name for family in declared()).items():
+        if count > 1:
+            raise UsageError(f"Two families are named '{name}'. Rename the one that you added.")
     return offered
 
 

@@ -33,18 +33,19 @@ def check(
     from rlperf_core.analysis.wording import count, listing
     from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.document import Block, Bullets, Paragraph
+    from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.records.run import EXIT_CODES
-    from rlperf_core.reports.document import Block, Bullets, Paragraph
     from rlperf_core.reports.tables import metric_table
     from rlperf_core.store.tables import read_table
 
-    thresholds = load_settings(config, assignments or ()).thresholds
+    policy = policy_of(load_settings(config, assignments or ()))
     whole = read_table(file, lower or (), higher or ())
     sheet = whole.of_last_machine()
     dates = list(filter(None, sheet.dates()))
     if dates and dates[0] > dates[-1] and dates == sorted(dates, reverse=True):
         raise UsageError(f"{file} has its newest row first. Sort it so that the newest is last.")
-    result = table_check.check(sheet.columns, thresholds)
+    result = table_check.check(sheet.columns, policy)
     if not result.metrics:
         raise UsageError(f"The last row of {file} has no numbers to judge.")
     blocks: list[Block] = [metric_table(result.metrics)]

@@ -33,7 +33,7 @@ def import_files(
     """Bring results into the home and MLflow. Importing twice changes nothing."""
     from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.reports.document import Paragraph, Table
+    from rlperf_core.document import Paragraph, Table
     from rlperf_core.reports.files import write_reports
     from rlperf_core.store import importing, tracking
     from rlperf_core.store.local import HTML_REPORT, Records
@@ -101,7 +101,7 @@ def export(
     """Write runs as a table, or whole as a bundle to import elsewhere."""
     from rlperf_core.analysis.wording import count
     from rlperf_core.cli import output
-    from rlperf_core.reports.document import Paragraph
+    from rlperf_core.document import Paragraph
     from rlperf_core.store import exporting
     from rlperf_core.store.local import Records
 

@@ -103,9 +103,9 @@ def _decide(
 ) -> None:
     from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.document import Paragraph
     from rlperf_core.privacy import redact
     from rlperf_core.records.run import Decision
-    from rlperf_core.reports.document import Paragraph
     from rlperf_core.store import tracking
     from rlperf_core.store.local import Records
 

@@ -12,13 +12,13 @@ from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
 if TYPE_CHECKING:
+    from rlperf_core.document import Block
     from rlperf_core.records.run import Record
-    from rlperf_core.reports.document import Block
     from rlperf_core.store.local import Records
 
 
 def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
-    from rlperf_core.reports.document import Paragraph
+    from rlperf_core.document import Paragraph
     from rlperf_core.store import tracking
     from rlperf_core.store.local import HTML_REPORT
 
@@ -48,7 +48,7 @@ def runs(
 ) -> None:
     """List runs, newest first."""
     from rlperf_core.cli.output import emit
-    from rlperf_core.reports.document import Paragraph, Table
+    from rlperf_core.document import Paragraph, Table
     from rlperf_core.store.local import Records
 
     place = Home.locate(home)
@@ -119,6 +119,7 @@ def compare(
     from rlperf_core.analysis import compare as analysis
     from rlperf_core.cli import output
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.reports import markdown
     from rlperf_core.reports.comparison import comparison_report
     from rlperf_core.reports.published import PUBLISHED
@@ -134,7 +135,7 @@ def compare(
     output.check_writable(json, *report or ())
     records = Records(Home.locate(home))
     found = [records.find(reference) for reference in references]
-    comparison = analysis.compare(found, load_settings(config).thresholds)
+    comparison = analysis.compare(found, policy_of(load_settings(config)))
     others = [PUBLISHED[name] for name in names]
     for path in report or ():
         blocks = comparison_report(found, comparison, others)

@@ -41,8 +41,8 @@ def list_benchmarks(
     from rlperf_core.benchmarks.selection import select
     from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.document import Table
     from rlperf_core.hardware.discovery import discover
-    from rlperf_core.reports.document import Table
 
     settings = load_settings(config, assignments or (), profile=profile, only=only, skip=skip)
     chosen = select(settings, discover(Home.locate(home).root))
@@ -72,8 +72,8 @@ def doctor(config: o.Config = None, home: o.HomeOption = None, json: o.Json = No
     """Say what cannot run here, and how to mend it."""
     from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.document import Table
     from rlperf_core.pipeline.doctor import examine
-    from rlperf_core.reports.document import Table
 
     checks = list(examine(load_settings(config, profile="full"), Home.locate(home)))
     rows = [(c.subject, c.status, c.detail, c.remedy) for c in checks]

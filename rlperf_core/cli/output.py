@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from rlperf_core.document import Block
 from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.reports.document import Block
 from rlperf_core.reports.terminal import make_console, show
 
 STDOUT = Path("-")

@@ -42,11 +42,12 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         from rlperf_core.cli import output
         from rlperf_core.cli.inspecting import link_blocks
         from rlperf_core.config.loading import load_settings
-        from rlperf_core.flows.launch import orchestrate
+        from rlperf_core.document import Paragraph
         from rlperf_core.home import Home
-        from rlperf_core.pipeline import steps
+        from rlperf_core.launching.launch import orchestrate
+        from rlperf_core.pipeline.order import carry_out
+        from rlperf_core.pipeline.runner import Direct
         from rlperf_core.pipeline.session import open_run
-        from rlperf_core.reports.document import Paragraph
         from rlperf_core.reports.files import short_report
         from rlperf_core.reports.terminal import TerminalProgress
 
@@ -63,22 +64,26 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         output.check_writable(json, junit, summary)
         with (
             closing(TerminalProgress()) as progress,
-            open_run(settings, Home.locate(home), progress, resume) as run,
+            open_run(settings, Home.locate(home), progress, resume, publish=orchestrated) as run,
         ):
-            (orchestrate if orchestrated else steps.complete_directly)(run)
+            if orchestrated:
+                orchestrate(run)
+            else:
+                carry_out(run, Direct())
             progress.note("")
         for path, name in ((junit, "junit.xml"), (summary, "summary.md")):
             if path:
                 output.write(
-                    path, (run.records.folder(run.record.id) / name).read_text(encoding="utf-8")
+                    path,
+                    (run.services.records.folder(run.record.id) / name).read_text(encoding="utf-8"),
                 )
-        problems = [Paragraph(problem, "ERROR", "error") for problem in run.problems]
+        problems = [Paragraph(problem, "ERROR", "error") for problem in run.services.problems]
         output.emit(
-            [*short_report(run.record), *problems, *link_blocks(run.records, run.record)],
+            [*short_report(run.record), *problems, *link_blocks(run.services.records, run.record)],
             json,
             run.record,
         )
-        raise typer.Exit(steps.exit_code(run))
+        raise typer.Exit(run.exit_code)
 
     command.__doc__ = description
     return command

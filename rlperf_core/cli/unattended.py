@@ -9,7 +9,7 @@ from rlperf_core.errors import RlperfError
 from rlperf_core.home import Home
 
 if TYPE_CHECKING:
-    from rlperf_core.flows.requests import Request
+    from rlperf_core.orchestration.requests import Request
 
 Timeout = Annotated[str, typer.Option(metavar="TIME", help="How long to wait, such as 90s or 20m.")]
 
@@ -17,8 +17,8 @@ Timeout = Annotated[str, typer.Option(metavar="TIME", help="How long to wait, su
 def _request(home: Home, reason: str, profile: str | None, only: list[str] | None) -> "Request":
     """Check what is asked, then point Prefect at a server."""
     from rlperf_core.config.validation import validated
-    from rlperf_core.flows import server
-    from rlperf_core.flows.requests import Request
+    from rlperf_core.orchestration import server
+    from rlperf_core.orchestration.requests import Request
 
     request = validated(Request, {"reason": reason, "profile": profile, "only": only or []})
     if not server.use_existing(home):
@@ -43,8 +43,8 @@ def serve(
     """Run on schedules, on request, and after every infrastructure change."""
     from rlperf_core.benchmarks.selection import select
     from rlperf_core.config.loading import find_config, load_settings
-    from rlperf_core.flows import serve as serving
     from rlperf_core.hardware.discovery import discover
+    from rlperf_core.launching import serve as serving
 
     settings, place = load_settings(config, machine=machine, profile="full"), Home.locate(home)
     select(settings, discover(place.root))  # A bad key should fail now, not at two in the morning.
@@ -67,13 +67,13 @@ def trigger(
     """Ask a served machine for a run."""
     from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.document import Paragraph
     from rlperf_core.pipeline.session import this_machine
-    from rlperf_core.reports.document import Paragraph
 
     settings, place = load_settings(config, machine=machine, timeout=timeout), Home.locate(home)
     check_writable(json)
     request = _request(place, reason, profile, only)
-    from rlperf_core.flows import trigger as triggering
+    from rlperf_core.orchestration import trigger as triggering
 
     outcome = triggering.trigger(
         this_machine(settings, place), request, wait, settings.timeout or 0
@@ -100,6 +100,7 @@ def fleet(
     from rlperf_core.analysis.fleet import exit_code, mark_outliers
     from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.reports.fleet import fleet_report
 
     settings = load_settings(config, timeout=timeout)
@@ -112,7 +113,7 @@ def fleet(
         f"Asking {len(names)} of the pool's machines, and waiting up to {timeout}.", err=True
     )
     members = flows.fleet(pool, names, request, settings.timeout or 0)
-    mark_outliers(members, settings.thresholds)
+    mark_outliers(members, policy_of(settings))
     data = [
         m.model_dump() | {"metrics": {name: e.value for name, e in m.metrics.items()}}
         for m in members

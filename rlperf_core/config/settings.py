@@ -20,12 +20,13 @@ from rlperf_core.analysis.expectations import Expect
 from rlperf_core.analysis.thresholds import Override
 from rlperf_core.harness.sampling import Sampling
 
-Profile = Literal["quick", "standard", "full"]
+Profile = Literal["quick", "standard", "full", "burn"]
 
 _SAMPLING: dict[Profile, Sampling] = {
     "quick": Sampling(min_seconds=0.7, max_seconds=1.2),
     "standard": Sampling(),
     "full": Sampling(warmup_seconds=1, min_seconds=3, max_seconds=8, tolerance=0.005),
+    "burn": Sampling(),
 }
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
@@ -118,7 +119,17 @@ class Settings(Table):
 
     def sampling_policy(self, profile: Profile | None = None) -> Sampling:
         given = self.sampling.model_dump(exclude_unset=True)
-        return _SAMPLING[profile or self.profile].model_copy(update=given)
+        policy = _SAMPLING[profile or self.profile].model_copy(update=given)
+        if "max_seconds" in given and "min_seconds" not in given:  # What the user set wins.
+            return policy.model_copy(
+                update={"min_seconds": min(policy.min_seconds, policy.max_seconds)}
+            )
+        return policy
+
+    @property
+    def time_limit(self) -> float | None:
+        """What the run must fit into. A burn-in fills its budget instead."""
+        return None if self.profile == "burn" else self.budget
 
     def resolve(self, path: str) -> Path:
         return (self.folder / Path(path).expanduser()).absolute()

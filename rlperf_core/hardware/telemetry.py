@@ -114,7 +114,10 @@ class Recorder:
         pairs = zip(self.telemetry.seconds, self.telemetry.series.get(name, []), strict=False)
         known = [(at, value) for at, value in pairs if value is not None]
         times = [at for at, _ in known]
-        first, last = bisect_left(times, window[0]) - around, bisect_right(times, window[1]) + around
+        first, last = (
+            bisect_left(times, window[0]) - around,
+            bisect_right(times, window[1]) + around,
+        )
         return [value for _, value in known[max(0, first) : last]]
 
     def annotate(self, figure: Measurement, alone: bool = False) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rlperf_core.harness.sampling import Sampling, Windowed, Workload
 from rlperf_core.records.hardware import Hardware
-from rlperf_core.records.results import FailureKind, Stage
+from rlperf_core.records.results import Cause, FailureKind, Fault, Labels, Measurement, Stage
 
 if TYPE_CHECKING:
+    from rlperf_core.analysis.family import Family
     from rlperf_core.harness.meter import Meter
 
 Preparation = AbstractContextManager[Workload | Windowed]
@@ -38,6 +39,16 @@ class Incorrect(BenchmarkError):
     kind = "incorrect"
 
 
+class HardwareFault(BenchmarkError):
+    """The hardware did something wrong. That fails the run, where an error only stops a figure."""
+
+    kind = "fault"
+
+    def __init__(self, message: str, cause: Cause, gpus: Iterable[int] = ()) -> None:
+        super().__init__(f"{message}: {cause.evidence}")
+        self.fault = Fault(message=message, cause=cause, gpus=list(gpus))
+
+
 def require(condition: object, problem: str) -> None:
     """For `check`: a speed only counts if the work was right."""
     if not condition:
@@ -53,6 +64,7 @@ class Context(BaseModel):
     scratch: Path
     environments: Path
     sampling: Sampling = Sampling()
+    companions: tuple[Path, ...] = ()  # The scratch folders of those that run at the same time.
 
 
 class Benchmark(BaseModel, ABC):
@@ -60,14 +72,19 @@ class Benchmark(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    # Subclasses have parameters of their own, so the names here keep clear of likely ones.
+    figure_family: ClassVar["type[Family] | None"] = None  # Without one, its names decide.
     # Raise it whenever the method or a parameter's default changes: it starts a new baseline.
     version: ClassVar[int] = 1
     requires: ClassVar[tuple[str, ...]] = ()  # Modules that `prepare` imports.
     judged: ClassVar[bool] = True
     incidental: ClassVar[frozenset[str]] = frozenset()  # Parameters that move no judged figure.
-    sees_every_gpu: ClassVar[bool] = False  # Otherwise the child sees only `gpu`, or none.
+    sees_every_gpu: ClassVar[bool] = False  # Otherwise the child sees only those that it needs.
     # It runs one process on its GPU, so a second one there is someone else's.
     alone_on_gpu: ClassVar[bool] = False
+    worth_repeating: ClassVar[bool] = True  # A failing figure is measured a second time.
+    # All such benchmarks of a stage run at once, and Ctrl-C keeps what they have saved.
+    runs_beside_its_kind: ClassVar[bool] = False
     setup_seconds: ClassVar[float] = 4.0  # A typical start-up time, for planning a budget.
 
     name: str = Field(pattern=r"^[a-z0-9_]+(\.[a-z0-9_]+)*$", max_length=80)
@@ -91,6 +108,23 @@ class Benchmark(BaseModel, ABC):
         for case in self.cases(meter.context):
             meter.measure(case, self.prepare(case, meter.context))
 
+    def family_name(self) -> str | None:
+        return self.figure_family.name if self.figure_family else None
+
+    def figure_labels(self, case: str) -> Labels:
+        """What tells this figure from the family's others. The harness adds the GPU."""
+        return {}
+
+    def needed_gpus(self) -> Sequence[int]:
+        """The child sees these as cuda:0, cuda:1, …"""
+        return () if self.gpu is None else (self.gpu,)
+
+    def diagnostic_probes(
+        self, troubled: Sequence[Measurement], context: Context
+    ) -> Iterable["Benchmark"]:
+        """Experiments that help to explain these figures of its own."""
+        return ()
+
     def skip_reason(self, context: Context) -> str | None:
         return None
 
@@ -106,7 +140,7 @@ class Benchmark(BaseModel, ABC):
 
     def expected_seconds(self, context: Context) -> float:
         policy = self.sampling(context.sampling)
-        each = policy.warmup_seconds + policy.max_seconds
+        each = policy.warmup_seconds + max(policy.min_seconds, policy.max_seconds)
         return self.setup_seconds + len(self.cases(context)) * each
 
     def parameters(self) -> dict[str, Any]:

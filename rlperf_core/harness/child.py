@@ -18,7 +18,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rlperf_core.hardware.telemetry import SAMPLING_BEGINS
-from rlperf_core.harness.benchmark import Benchmark, BenchmarkError, Context
+from rlperf_core.harness.benchmark import Benchmark, BenchmarkError, Context, HardwareFault
 from rlperf_core.harness.meter import Meter
 from rlperf_core.records.results import BenchmarkResult, Failure, FailureKind
 
@@ -62,7 +62,12 @@ def describe(error: BaseException) -> Failure:
         message += ". " + _full_file_system()
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         message += ". Raise the hard limit (ulimit -Hn, docker --ulimit nofile=65536)"
-    return Failure(kind=kind, message=message, traceback="".join(traceback.format_exception(error)))
+    return Failure(
+        kind=kind,
+        message=message,
+        traceback="".join(traceback.format_exception(error)),
+        fault=error.fault if isinstance(error, HardwareFault) else None,
+    )
 
 
 def _full_file_system() -> str:

@@ -10,7 +10,7 @@ from rlperf_core.hardware.nvml import link_of, nvml_handle
 from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, require
 from rlperf_core.harness.sampling import Sampler, Sampling, Workload, interval
 from rlperf_core.records.hardware import Link
-from rlperf_core.records.results import BenchmarkResult, Curve, Measurement
+from rlperf_core.records.results import GPU, PART, BenchmarkResult, Curve, Measurement
 
 # For the points of a sweep, which only show a curve's shape.
 PROBE = Sampling(warmup_seconds=0.1, block_seconds=0.08, min_seconds=0.4, max_seconds=0.4)
@@ -51,6 +51,7 @@ class Meter:
         figure = Measurement(
             value=median(rates),
             unit=self._benchmark.unit,
+            labels=self._benchmark.figure_labels(case),
             judged=judged and self._benchmark.judged,
             lower_is_better=self._benchmark.lower_is_better,
             low=low,
@@ -89,8 +90,17 @@ class Meter:
         if isinstance(item, Curve):
             self.result.curves[name] = item
         else:
+            self._describe(item, suffix)
             self.result.measurements[name] = item
         self._save(self.result)
+
+    def _describe(self, figure: Measurement, suffix: str) -> None:
+        """Whatever the figure does not say of itself, its benchmark does."""
+        if not (figure.family or figure.labels or figure.judged or figure.stopped):
+            figure.labels = {PART: suffix}
+        figure.family = figure.family or self._benchmark.family_name()
+        if self._benchmark.gpu is not None:
+            figure.labels = {GPU: self._benchmark.gpu, **figure.labels}
 
     def _link_under_load(self, workload: Workload) -> Link | None:
         """The link's best state between further copies, outside the timed samples."""

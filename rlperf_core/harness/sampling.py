@@ -13,7 +13,8 @@ from rlperf_core.records.results import Curve, Measurement, Sample, StopReason
 Clock = Callable[[], float]
 Timer = Callable[[Callable[[], object], int], float]
 
-_MAX_SAMPLES = 400
+_MAX_SAMPLES = 400  # Once `min_seconds` has passed.
+_EXACT_UP_TO = 1000
 
 
 class Sampling(BaseModel):
@@ -69,24 +70,27 @@ class Windowed(Prepared):
 def interval(values: Sequence[float]) -> tuple[float, float]:
     """A distribution-free 95% interval for the median. Under 9 values it is their range."""
     ordered, count = sorted(values), len(values)
-    cut, tail = 0, 1.0
-    while (tail + math.comb(count, cut + 1)) / 2**count <= 0.025:
-        cut += 1
-        tail += math.comb(count, cut)
+    if count > _EXACT_UP_TO:  # The binomial distribution is as good as normal by then.
+        cut = int((count - 1) / 2 - 0.98 * math.sqrt(count))
+    else:
+        cut, tail = 0, 1
+        while 40 * (tail + math.comb(count, cut + 1)) <= 2**count:
+            cut += 1
+            tail += math.comb(count, cut)
     return ordered[cut], ordered[-1 - cut]
 
 
 def stop_reason(rates: Sequence[float], elapsed: float, policy: Sampling) -> StopReason | None:
-    if len(rates) < policy.min_samples:
+    if len(rates) < policy.min_samples or elapsed < policy.min_seconds:
         return None
     low, high = interval(rates)
     # Under six values, even their range covers the median with less than 95%.
     tight = len(rates) >= 6 and (high - low) / 2 <= policy.tolerance * median(rates)
-    if tight and elapsed >= policy.min_seconds:
+    if tight:
         return "stable"
     if elapsed >= policy.max_seconds:
         return "time"
-    return "count" if len(rates) >= max(_MAX_SAMPLES, policy.min_samples) else None
+    return "count" if len(rates) >= _MAX_SAMPLES else None
 
 
 class Sampler:
@@ -121,9 +125,9 @@ class Sampler:
         return sample
 
     def sample(self) -> tuple[list[Sample], StopReason]:
-        samples, start = [], self._clock()
+        samples, rates, start = [], [], self._clock()
         while True:
             samples.append(self.take())
-            rates = [sample.rate for sample in samples]
+            rates.append(samples[-1].rate)
             if reason := stop_reason(rates, self._clock() - start, self._policy):
                 return samples, reason

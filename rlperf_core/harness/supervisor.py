@@ -1,4 +1,4 @@
-"""Runs one attempt at one benchmark in a child process, and survives whatever it does."""
+"""Runs one attempt at a benchmark in a child process, and survives whatever it does."""
 
 import os
 import shutil
@@ -7,7 +7,8 @@ import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -55,71 +56,117 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
         version=benchmark.version,
         parameters=redact_within(benchmark.parameters()),
         key=benchmark.key(),
+        kind=type(benchmark).__name__,
         gpu=benchmark.gpu,
+        gpus=list(needed) if len(needed := benchmark.needed_gpus()) > 1 else [],
         threads=benchmark.thread_count(context),
     )
 
 
 def attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[BenchmarkResult, str]:
     """The result, which keeps any figures that were finished before a failure, and the log."""
+    return attempt_together([benchmark], context, timeout)[0]
+
+
+def attempt_together(
+    benchmarks: Sequence[Benchmark], context: Context, timeout: float
+) -> list[tuple[BenchmarkResult, str]]:
     context.scratch.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f"{benchmark.name}-", dir=context.scratch))
+    with ExitStack() as folders:
+        scratches = []
+        for benchmark in benchmarks:
+            scratches.append(Path(tempfile.mkdtemp("", f"{benchmark.name}-", context.scratch)))
+            folders.callback(shutil.rmtree, scratches[-1], ignore_errors=True)
+        with ExitStack() as running:
+            children = []
+            for benchmark, scratch in zip(benchmarks, scratches, strict=True):
+                place = {"scratch": scratch, "companions": tuple(set(scratches) - {scratch})}
+                children.append(_Child(benchmark, context.model_copy(update=place), running))
+            _wait_for(children, timeout)
+        return [child.outcome(timeout) for child in children]
+
+
+def _wait_for(children: "Sequence[_Child]", timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     try:
-        return _attempt(benchmark, context.model_copy(update={"scratch": scratch}), timeout)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        for child in children:
+            child.wait(deadline - time.monotonic())
+    except KeyboardInterrupt:
+        if not any(c.benchmark.runs_beside_its_kind and c.job.output.exists() for c in children):
+            raise
+        for child in children:
+            child.interrupt()
 
 
-def _attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[BenchmarkResult, str]:
-    with recording(context.hardware.cpu.allowed, context.hardware.gpu(benchmark.gpu)) as recorder:
-        job = Job(
+class _Child:
+    """It runs, and is watched, until `stack` closes."""
+
+    def __init__(self, benchmark: Benchmark, context: Context, stack: ExitStack) -> None:
+        self.benchmark, gpu = benchmark, context.hardware.gpu(benchmark.gpu)
+        self._recorder = stack.enter_context(recording(context.hardware.cpu.allowed, gpu))
+        self.job = Job(
             benchmark=f"{type(benchmark).__module__}:{type(benchmark).__qualname__}",
             parameters=benchmark.model_dump(mode="json"),
             context=context,
-            began=recorder.began,
-            bell=recorder.bell,
+            began=self._recorder.began,
+            bell=self._recorder.bell,
         )
-        code, log = _run_child(job, _environment(benchmark, context), timeout)
-    result = blank_result(benchmark, context)
-    result.seconds = round(time.monotonic() - recorder.began, 2)
-    result.telemetry = recorder.telemetry
-    if job.output.exists():
-        produced = BenchmarkResult.model_validate_json(job.output.read_bytes())
-        result.measurements, result.curves = produced.measurements, produced.curves
-    for figure in result.measurements.values():
-        recorder.annotate(figure, benchmark.alone_on_gpu)
-    if code == 0 and (context.scratch / "done").exists():
-        result.status = "ok"
-    else:
-        failure = _failure(code, context.scratch / "failure.json", log, timeout)
-        result.status, result.reason, result.failures = "failed", failure.message, [failure]
-    return result, log
+        (file := context.scratch / "job.json").write_text(self.job.model_dump_json())
+        self._process = stack.enter_context(
+            owned(
+                python_module("rlperf_core.harness.child", file),
+                env=_environment(benchmark, context),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[self.job.bell],
+            )
+        )
+        assert self._process.stdout is not None
+        self._output = _Output(self._process.stdout)
+        self._output.start()
+        self._code: int | None = None
+        self._interrupted = False
 
-
-def _run_child(job: Job, environment: dict[str, str], timeout: float) -> tuple[int | None, str]:
-    (file := job.context.scratch / "job.json").write_text(job.model_dump_json())
-    command = python_module("rlperf_core.harness.child", file)
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "pass_fds": [job.bell]}
-    with owned(command, env=environment, **pipes) as child:
-        assert child.stdout is not None
-        output = _Output(child.stdout)
-        output.start()
+    def wait(self, seconds: float) -> None:
         try:
-            code: int | None = child.wait(timeout)
+            self._code = self._process.wait(max(0.0, seconds))
         except subprocess.TimeoutExpired:
-            code = None
-            child.send_signal(signal.SIGUSR1)
+            self._process.send_signal(signal.SIGUSR1)
             time.sleep(0.2)
-    return code, output.text()
+
+    def interrupt(self) -> None:
+        self._code = self._process.poll()
+        self._interrupted = self._code is None
+
+    def outcome(self, timeout: float) -> tuple[BenchmarkResult, str]:
+        scratch, log = self.job.context.scratch, self._output.text()
+        result = blank_result(self.benchmark, self.job.context)
+        result.seconds = round(time.monotonic() - self._recorder.began, 2)
+        result.telemetry = self._recorder.telemetry
+        if self.job.output.exists():
+            produced = BenchmarkResult.model_validate_json(self.job.output.read_bytes())
+            result.measurements, result.curves = produced.measurements, produced.curves
+        for figure in result.measurements.values():
+            self._recorder.annotate(figure, self.benchmark.alone_on_gpu)
+        if self._interrupted:
+            result.interrupted, result.reason = True, "ended early by Ctrl-C"
+            result.status = "ok" if result.measurements else "skipped"
+            result.key += f"-{scratch.name[-8:]}"  # No other result ran for just as long.
+        elif self._code == 0 and (scratch / "done").exists():
+            result.status = "ok"
+        else:
+            failure = _failure(self._code, scratch / "failure.json", log, timeout)
+            result.status, result.reason, result.failures = "failed", failure.message, [failure]
+        return result, log
 
 
 def _environment(benchmark: Benchmark, context: Context) -> dict[str, str]:
-    gpu = context.hardware.gpu(benchmark.gpu)
+    gpus = filter(None, map(context.hardware.gpu, benchmark.needed_gpus()))
     environment = {name: value for name, value in os.environ.items() if name not in _DISTORTING}
     if not benchmark.sees_every_gpu:
         # By UUID, because CUDA's numbering need not be NVML's.
-        device = (gpu.mig_uuid or gpu.uuid or str(gpu.index)) if gpu else ""
-        environment |= {"CUDA_VISIBLE_DEVICES": device, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        devices = ",".join(gpu.mig_uuid or gpu.uuid or str(gpu.index) for gpu in gpus)
+        environment |= {"CUDA_VISIBLE_DEVICES": devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
         **environment,
         **dict.fromkeys(_THREAD_VARIABLES, str(benchmark.thread_count(context))),

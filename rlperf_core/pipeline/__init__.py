@@ -1,1 +1,1 @@
-"""A run from start to verdict, without Prefect. flows/ and `rlperf measure` both drive it."""
+"""A run from start to verdict, without Prefect. order.py lists its steps."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
+from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Record
 from rlperf_core.reports.verdict import headline
 from rlperf_core.store.tracking import run_link
@@ -25,6 +26,7 @@ class _Memory(BaseModel):
 class Alerts:
     def __init__(self, home: Home, record: Record) -> None:
         self._file, self._record = home.note("alerts", record.machine), record
+        self._judgement = judgement = Judgement.of(record)
         self._memory = _Memory()
         with suppress(OSError, ValueError):
             self._memory = _Memory.model_validate_json(self._file.read_bytes())
@@ -33,12 +35,12 @@ class Alerts:
         for result in record.benchmarks:
             if result.status == "ok":
                 troubles.pop(result.name, None)
-            elif result.status == "failed":
-                troubles[result.name] = "broken"
-        for finding in record.findings:
+        troubles.update({error.benchmark: "broken" for error in judgement.errors})
+        for finding in judgement.findings:
             if finding.severity == "fail":
-                names = [record.metrics[name].benchmark or name for name in finding.metrics]
-                troubles.update(dict.fromkeys(names or [_WHOLE_MACHINE], "failing"))
+                names = [judgement.metrics[name].benchmark or name for name in finding.metrics]
+                subjects = names or [finding.benchmark or _WHOLE_MACHINE]
+                troubles.update(dict.fromkeys(subjects, "failing"))
         self._save()
 
     @property
@@ -52,12 +54,12 @@ class Alerts:
     @property
     def body(self) -> str:
         record, lines = self._record, [headline(self._record)]
-        for finding in [f for f in record.findings if f.severity == "fail"][:3]:
+        for finding in [f for f in self._judgement.findings if f.severity == "fail"][:3]:
             lines.append(finding.message)
             lines += [
                 f"Cause: {c.title}: {c.evidence}. {c.action}" for c in finding.causes[:1]
             ] or ["The evidence shows no cause."]
-        lines += [f"{r.name}: {r.reason}" for r in record.benchmarks if r.status == "failed"][:3]
+        lines += [f"{error.benchmark}: {error.reason}" for error in self._judgement.errors[:3]]
         lines.append(run_link(record.tracking) if record.tracking else f"rlperf show {record.id}")
         return "\n".join(lines)
 

@@ -1,13 +1,14 @@
-"""Opening a run: checking the request, waiting for the machine, and discovering it."""
+"""Opening a run: checking the request, and waiting for the machine."""
 
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlperf_core.analysis.changes import differences, facts, facts_of
+from rlperf_core.analysis.changes import changes_since
 from rlperf_core.analysis.wording import listing
 from rlperf_core.benchmarks.selection import idle_thresholds, select
 from rlperf_core.config.settings import Settings
@@ -16,11 +17,13 @@ from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware.discovery import discover, machine_name, software
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
-from rlperf_core.pipeline.run import Progress, Run
+from rlperf_core.pipeline.plan import Plan
+from rlperf_core.pipeline.run import Progress, Run, Services
 from rlperf_core.privacy import redact, redact_within
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.store.local import HTML_REPORT, Records
+from rlperf_core.store.tracking import Syncer
 
 
 def this_machine(settings: Settings, home: Home) -> str:
@@ -29,15 +32,16 @@ def this_machine(settings: Settings, home: Home) -> str:
 
 @contextmanager
 def open_run(
-    settings: Settings, home: Home, progress: Progress, resume: bool = False
+    settings: Settings, home: Home, progress: Progress, resume: bool = False, publish: bool = True
 ) -> Iterator[Run]:
     """Bad input raises UsageError before anything is started or written."""
-    select(settings, discover(home.root))
+    # A first look, which the pipeline's own replaces: the wait may be long.
+    hardware = discover(home.root)
+    select(settings, hardware)
     home.prepare()
     owner = f"a {settings.profile} run (pid {os.getpid()}, home {home.root})"
     with machine_lock(owner, lambda other: progress.note(f"Waiting for {other} to finish.")):
-        # Again, since the wait may have been long.
-        hardware, records = discover(home.root), Records(home)
+        records = Records(home)
         known = records.summaries()
         machine = settings.machine or machine_name(hardware, known)
         last = next((run for run in reversed(known) if run.machine == machine), None)
@@ -45,7 +49,7 @@ def open_run(
             if not last or not _was_cut_short(last, records):
                 raise UsageError(f"{machine} has nothing to resume: its latest run is complete.")
             record = records.load(last.id)
-            if changes := differences(facts_of(record), facts(hardware, software())):
+            if changes := changes_since(record, discover(home.root), software()):
                 raise UsageError(
                     f"The machine changed since run {record.id} began "
                     f"({listing(list(map(str, changes)))}). Start a new run."
@@ -65,7 +69,8 @@ def open_run(
                 software=software(),
             )
         shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.
-        run = Run(settings, home, record, progress)
+        plan = Plan.make(settings, record.hardware, home, time.monotonic())
+        run = Run(plan, record, Services(home, records, Syncer(home), progress, publish))
         progress.note(f"{settings.profile.capitalize()} run {record.id} on {machine}")
         for note in idle_thresholds(settings, hardware):
             progress.note(note)
@@ -79,7 +84,7 @@ def open_run(
                 )
             raise
         finally:
-            run.mlflow.close()
+            run.services.mlflow.close()
 
 
 def _was_cut_short(run: Summary, records: Records) -> bool:

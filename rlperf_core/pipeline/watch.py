@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rlperf_core.analysis.changes import differences, facts, facts_of
+from rlperf_core.analysis.changes import changes_since
 from rlperf_core.analysis.wording import listing
 from rlperf_core.files import write_atomically
 from rlperf_core.hardware.discovery import discover, software
@@ -30,9 +30,7 @@ def unannounced_changes(home: Home, machine: str) -> list[Change]:
     runs = [run for run in records.summaries() if run.machine == machine and run.verdict]
     if not runs:
         return []
-    changes = differences(
-        facts_of(records.load(runs[-1].id)), facts(discover(home.root), software())
-    )
+    changes = changes_since(records.load(runs[-1].id), discover(home.root), software())
     note = home.note("announced", machine)
     with suppress(OSError):
         written = note.stat().st_mtime

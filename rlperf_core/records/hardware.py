@@ -91,6 +91,14 @@ class Pcie(Model):
         link = self.under_load or self.current or self.max
         return Link(gen=self.max.gen, width=link.width) if self.max and link else None
 
+    @property
+    def path_gb_s(self) -> float | None:
+        """What the machine is built to carry between this card and the host."""
+        if not (wired := self.wired):
+            return None
+        gen = min(wired.gen, (self.slot or self.under_load or wired).gen)
+        return min(hop.limit for hop in (Link(gen=gen, width=wired.width), self.bridge) if hop)
+
 
 class Gpu(Model):
     index: int

@@ -7,9 +7,14 @@ from pydantic import Field
 from rlperf_core.records.base import Model
 from rlperf_core.records.hardware import Link
 
-Stage = Literal["lowlevel", "rl", "mujoco", "atari", "custom"]
+# Stages and kinds are open, so that a record with a new one still opens.
+Stage = str
+FailureKind = str  # crash, timeout, memory, parameter, library, device, incorrect, fault, …
 StopReason = Literal["stable", "time", "count"]
-FailureKind = Literal["crash", "timeout", "memory", "parameter", "library", "device", "incorrect"]
+Labels = dict[str, str | int]
+
+GPU, PEER = "gpu", "peer"  # The labels that hold the numbers of a figure's GPUs.
+PART = "part"  # The label of a detail of another figure.
 
 
 class Sample(Model):
@@ -48,6 +53,8 @@ class Measurement(Model):
 
     value: float
     unit: str
+    family: str | None = None
+    labels: Labels = {}
     judged: bool = False
     lower_is_better: bool = False
     low: float | None = None
@@ -74,11 +81,27 @@ class Curve(Model):
     points: list[Point]
 
 
+class Cause(Model):
+    kind: str
+    title: str
+    evidence: str
+    action: str
+
+
+class Fault(Model):
+    """What a benchmark found wrong with the hardware."""
+
+    message: str
+    cause: Cause
+    gpus: list[int] = []
+
+
 class Failure(Model):
     kind: FailureKind
     message: str
     traceback: str | None = None
     log: str | None = None
+    fault: Fault | None = None
 
     @property
     def retryable(self) -> bool:
@@ -99,12 +122,27 @@ class BenchmarkResult(Model):
     stage: Stage = "custom"
     version: int = 1
     parameters: dict[str, Any] = {}
-    key: str = ""  # Equal for results that may be compared.
+    key: str = ""  # Equal for results that may be compared, if their kinds agree too.
+    kind: str | None = None  # The benchmark's class.
     gpu: int | None = None
+    gpus: list[int] = []  # For a benchmark that needs several.
     threads: int | None = None
     attempts: int = 0
+    interrupted: bool = False  # Ctrl-C ended it, and it kept what it had.
     failures: list[Failure] = []
     log: str | None = None
     measurements: dict[str, Measurement] = {}
     curves: dict[str, Curve] = {}
     telemetry: Telemetry = Field(default_factory=Telemetry)
+
+    @property
+    def fault(self) -> Fault | None:
+        return next((failure.fault for failure in self.failures if failure.fault), None)
+
+    @property
+    def gpus_used(self) -> tuple[int, ...]:
+        return tuple(self.gpus or ([] if self.gpu is None else [self.gpu]))
+
+    def gpus_of(self, figure: Measurement) -> tuple[int, ...]:
+        labelled = (figure.labels.get(label) for label in (GPU, PEER))
+        return tuple(number for number in labelled if isinstance(number, int)) or self.gpus_used

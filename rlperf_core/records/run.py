@@ -8,7 +8,8 @@ from pydantic import Field
 
 from rlperf_core.records.base import Model
 from rlperf_core.records.hardware import Hardware
-from rlperf_core.records.results import BenchmarkResult, Measurement
+from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
+from rlperf_core.records.results import Cause as Cause
 
 FORMAT = 1
 IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
@@ -32,6 +33,8 @@ def outcome(verdict: RunVerdict | None, finished: datetime | None) -> str:
 class Metric(Model):
     value: float
     unit: str
+    family: str | None = None
+    labels: Labels = {}
     verdict: MetricVerdict | None = None  # None for figures that are logged but not judged.
     baseline: float | None = None
     change: float | None = None
@@ -45,14 +48,23 @@ class Metric(Model):
     borrowed: bool = False  # The baseline comes from other machines with the same GPU.
     recheck: float | None = None
     suspect: str | None = None
+    void: bool = False  # Measured on a faulty card, so not even `accept` makes it a baseline.
     note: str | None = None
 
-
-class Cause(Model):
-    kind: str
-    title: str
-    evidence: str
-    action: str
+    @classmethod
+    def of(cls, figure: Measurement, benchmark: str) -> "Metric":
+        """Before it is judged."""
+        return cls(
+            value=figure.value,
+            unit=figure.unit,
+            family=figure.family,
+            labels=figure.labels,
+            verdict="new" if figure.judged else None,
+            benchmark=benchmark,
+            low=figure.low,
+            high=figure.high,
+            lower_is_better=figure.lower_is_better,
+        )
 
 
 class Finding(Model):
@@ -62,6 +74,10 @@ class Finding(Model):
     metrics: list[str] = []
     confirmed: bool | None = None  # None unless a second measurement settled it.
     causes: list[Cause] = []  # The likeliest first.
+    gpus: list[int] = []  # For a finding on cards, rather than on figures.
+    benchmark: str | None = None  # The one that found a fault.
+    spoils: dict[str, str] = {}  # The metrics that it makes suspect, and why.
+    acceptable: bool = True  # Whether `baseline accept` can make it normal.
 
 
 class Change(Model):
@@ -113,6 +129,7 @@ class Record(Model):
     rechecks: list[BenchmarkResult] = []  # Second measurements, and experiments for a diagnosis.
     metrics: dict[str, Metric] = {}
     findings: list[Finding] = []
+    notes: list[str] = []
     analysis: list[str] = []
     last_good: str | None = None
     changes: list[Change] = []
@@ -146,12 +163,4 @@ class Record(Model):
         self.benchmarks = [*(b for b in self.benchmarks if b.name != result.name), result]
         self.metrics = {n: m for n, m in self.metrics.items() if m.benchmark != result.name}
         for name, figure in result.measurements.items():
-            self.metrics[name] = Metric(
-                value=figure.value,
-                unit=figure.unit,
-                verdict="new" if figure.judged else None,
-                benchmark=result.name,
-                low=figure.low,
-                high=figure.high,
-                lower_is_better=figure.lower_is_better,
-            )
+            self.metrics[name] = Metric.of(figure, result.name)

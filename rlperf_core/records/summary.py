@@ -1,12 +1,42 @@
 """The part of a record that lists and baselines need, small enough to read thousands at once."""
 
+import re
 from datetime import datetime
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from rlperf_core.records.hardware import Hardware, Link
-from rlperf_core.records.run import IMPORTED, Decision, Record, RunVerdict, Tracking, outcome
+from rlperf_core.records.results import BenchmarkResult, Measurement
+from rlperf_core.records.run import (
+    IMPORTED,
+    Decision,
+    Metric,
+    Record,
+    RunVerdict,
+    Tracking,
+    outcome,
+)
+
+LAYOUT = 2  # Of a summary. A stored one with another layout is made again.
+GPU_IN_NAME = re.compile(r"(?<![^.])gpu(\d{1,4})(?![^.])")
+
+
+class Card(NamedTuple):
+    index: int  # type: ignore[assignment]
+    uuid: str | None
+    bus_id: str | None
+    name: str | None
+    mig_name: str | None
+    power_limit_w: float | None
+    link_gb_s: float | None  # Of the narrowest link between it and the host.
+
+
+def cards_of(hardware: Hardware) -> list[Card]:
+    return [
+        Card(g.index, g.uuid, g.bus_id, g.name, g.mig_name, g.power_limit_w, g.pcie.path_gb_s)
+        for g in hardware.gpus
+    ]
 
 
 class Entry(NamedTuple):
@@ -17,6 +47,33 @@ class Entry(NamedTuple):
     sound: bool  # Neither failed nor suspect.
     gpu: str | None  # The model that it was measured on.
     lower_is_better: bool
+    kind: str | None = None
+    cards: tuple[int, ...] = ()
+    void: bool = False
+
+    @classmethod
+    def of(
+        cls, metric: Metric, figure: Measurement, result: BenchmarkResult, hardware: Hardware
+    ) -> "Entry":
+        cards = result.gpus_of(figure)
+        gpu = hardware.gpu(cards[0]) if cards else None
+        return cls(
+            metric.value,
+            metric.unit,
+            result.key,
+            metric.verdict,
+            sound=metric.verdict != "fail" and not metric.suspect,
+            gpu=gpu.model if gpu else None,
+            lower_is_better=metric.lower_is_better,
+            kind=result.kind,
+            cards=cards,
+            void=metric.void,
+        )
+
+    def has_method_of(self, other: "Entry") -> bool:
+        """A result that was stored without its kind matches any."""
+        same_kind = not self.kind or not other.kind or self.kind == other.kind
+        return self.key == other.key and self.lower_is_better == other.lower_is_better and same_kind
 
 
 class Summary(BaseModel):
@@ -35,6 +92,8 @@ class Summary(BaseModel):
     decisions: list[Decision]
     tracking: Tracking | None
     entries: dict[str, Entry]
+    cards: list[Card] = []
+    layout: int = 1
     record_bytes: int = 0
 
     @property
@@ -44,20 +103,10 @@ class Summary(BaseModel):
     @classmethod
     def of(cls, record: Record) -> "Summary":
         entries = {}
-        results = {result.name: result for result in record.benchmarks}
-        for name, metric in record.metrics.items():
-            result = results.get(metric.benchmark or "")
-            if result and result.status == "ok" and metric.verdict:
-                gpu = record.hardware.gpu(result.gpu)
-                entries[name] = Entry(
-                    metric.value,
-                    metric.unit,
-                    result.key,
-                    metric.verdict,
-                    sound=metric.verdict != "fail" and not metric.suspect,
-                    gpu=gpu.model if gpu else None,
-                    lower_is_better=metric.lower_is_better,
-                )
+        for result in record.benchmarks:
+            for name, figure in result.measurements.items() if result.status == "ok" else ():
+                if (metric := record.metrics.get(name)) and metric.verdict:
+                    entries[name] = Entry.of(metric, figure, result, record.hardware)
         return cls(
             **record.model_dump(include=set(cls.model_fields) & set(Record.model_fields)),
             host=host_signature(record.hardware),
@@ -66,6 +115,8 @@ class Summary(BaseModel):
             gpus={gpu.index: gpu.pcie.wired for gpu in record.hardware.gpus},
             gpu_uuids=[gpu.uuid for gpu in record.hardware.gpus if gpu.uuid],
             entries=entries,
+            cards=cards_of(record.hardware),
+            layout=LAYOUT,
         )
 
 

@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from rlperf_core.reports.document import Chart
+from rlperf_core.document import Chart
 
 _LOOKS = (
     ("#0b5cad", "o", "-"),

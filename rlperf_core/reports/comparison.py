@@ -2,30 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from rlperf_core.analysis import scaling
 from rlperf_core.analysis.compare import Comparison, impact
-from rlperf_core.analysis.wording import number
-from rlperf_core.records.run import Metric, Record
-from rlperf_core.reports.document import (
+from rlperf_core.analysis.family import Family
+from rlperf_core.analysis.figures import Figures
+from rlperf_core.analysis.wording import listing, number
+from rlperf_core.benchmarks.families import identify
+from rlperf_core.document import (
     Block,
     Bullets,
-    Chart,
     Heading,
-    Line,
     Paragraph,
     Table,
     section,
 )
+from rlperf_core.records.run import Metric, Record
 from rlperf_core.reports.published import Published
 from rlperf_core.reports.tables import change, specifications
-
-_GROUPS = {
-    "Low-level results": ("gpu", "cpu.", "disk.", "network."),
-    "RL throughput": ("rl.",),
-    "MuJoCo scaling": ("mujoco.",),
-    "Atari throughput": ("atari.",),
-    "Other": ("",),
-}
 
 
 def comparison_report(
@@ -54,6 +46,10 @@ def comparison_report(
     for label, column in zip(labels, comparison.runs, strict=True):
         if column.analysis:
             blocks.append(Paragraph(" ".join(column.analysis), f"{label} against A:"))
+        if moves := [f"gpu{own} as gpu{shown}" for own, shown in column.renumbered.items()]:
+            blocks.append(
+                Paragraph(f"Cards have their numbers in A, so {label} shows {listing(moves)}.")
+            )
     rows = [
         (fact, *(value or "none" for value in values))
         for fact, values in comparison.differences.items()
@@ -72,19 +68,7 @@ def comparison_report(
             "Specifications",
             [Table(("", *labels), [(p, *(s.get(p, "–") for s in machines)) for p in parts])],
         )
-    left = list(
-        dict.fromkeys(
-            [
-                *(n for c in comparison.runs for n in c.metrics),
-                *(n for p in published for n in p.figures),
-            ]
-        )
-    )
-    for title, prefixes in _GROUPS.items():
-        names = [name for name in left if name.startswith(prefixes)]
-        left = [name for name in left if name not in names]
-        charts = _scaling_charts(records, labels) if "mujoco." in prefixes else ()
-        blocks += section(title, [_metrics(names, labels, comparison, published), *charts])
+    blocks += _results(records, labels, comparison, published)
     if published:
         blocks += section(
             "Published figures",
@@ -94,6 +78,27 @@ def comparison_report(
             ],
         )
     return blocks
+
+
+def _results(
+    records: Sequence[Record],
+    labels: Sequence[str],
+    comparison: Comparison,
+    published: Sequence[Published],
+) -> Iterator[Block]:
+    """A section for each title of a family."""
+    stated = {name: (m.family, m.labels) for c in comparison.runs for name, m in c.metrics.items()}
+    stages = {name: r.stage for each in records for r in each.benchmarks for name in r.measurements}
+    sections: dict[str, dict[str, Family]] = {}
+    for name in dict.fromkeys([*stated, *(name for p in published for name in p.figures)]):
+        family, _ = identify(name, *stated.get(name, (None, {})), stages.get(name, ""))
+        sections.setdefault(family.title, {})[name] = family
+    runs = {label: Figures(each, identify) for label, each in zip(labels, records, strict=True)}
+    for title, families in sections.items():
+        more = (
+            block for each in dict.fromkeys(families.values()) for block in each.comparison(runs)
+        )
+        yield from section(title, [_metrics(list(families), labels, comparison, published), *more])
 
 
 def _metrics(
@@ -123,17 +128,3 @@ def _metrics(
         rows,
         align + "r" * len(published),
     )
-
-
-def _scaling_charts(records: Sequence[Record], labels: Sequence[str]) -> Iterator[Chart]:
-    for name in ("mujoco.reference", "mujoco.batched"):
-        curves = (
-            (label, scaling.rates_of(record, name))
-            for label, record in zip(labels, records, strict=True)
-        )
-        if lines := [
-            Line(label, list(rates), list(rates.values()))
-            for label, rates in curves
-            if len(rates) > 1
-        ]:
-            yield Chart(name, "processes", "steps/s", lines, doubling=True)

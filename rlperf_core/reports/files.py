@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from rlperf_core.document import Block
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import markdown
-from rlperf_core.reports.document import Block
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
 from rlperf_core.reports.tables import metric_table

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rlperf_core.analysis.fleet import Member
 from rlperf_core.analysis.wording import count, listing
-from rlperf_core.reports.document import Block, Paragraph, Table
+from rlperf_core.document import Block, Paragraph, Table
 
 _ORDER = ("fail", "error", "no answer", "skipped", "warn", "pass")
 

@@ -6,8 +6,8 @@ from statistics import median
 from rlperf_core.analysis.baseline import Level
 from rlperf_core.analysis.trend import Trend
 from rlperf_core.analysis.wording import count, listing, number
+from rlperf_core.document import Block, Paragraph, Table
 from rlperf_core.records.run import Decision
-from rlperf_core.reports.document import Block, Paragraph, Table
 
 _BARS, _MOST_BARS = "▁▂▃▄▅▆▇█", 60
 

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rlperf_core.document import Block, Heading
 from rlperf_core.reports.charts import data_uri
-from rlperf_core.reports.document import Block, Heading
 
 
 def render(blocks: Sequence[Block]) -> str:

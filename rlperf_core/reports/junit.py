@@ -1,10 +1,13 @@
-"""A run as JUnit XML: a test for each judged metric, and for each benchmark that gave none."""
+"""A run as JUnit XML: a test for each judged metric, and for whatever else went wrong."""
 
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
+from collections.abc import Iterator, Sequence
+
+from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from rlperf_core.analysis.wording import quantity
+from rlperf_core.document import printable
+from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Finding, Record
-from rlperf_core.reports.document import printable
 
 
 def _explained(finding: Finding) -> str:
@@ -12,61 +15,44 @@ def _explained(finding: Finding) -> str:
     return "\n".join(map(printable, (f"{finding.severity}: {finding.message}", *causes)))
 
 
-def junit(record: Record) -> str:
-    suite = Element(
-        "testsuite",
-        name=printable(f"rlperf {record.machine}"),
-        timestamp=f"{record.started:%Y-%m-%dT%H:%M:%S}",
-    )
+def _case(
+    group: str, name: str, findings: Sequence[Finding] = (), value: str = "", seconds: float = 0
+) -> TestCase:
+    case = TestCase(printable(name), printable(f"rlperf.{group}"), round(seconds, 2))
+    if failing := [finding for finding in findings if finding.severity == "fail"]:
+        failure = Failure(printable(failing[0].message))
+        failure.text = "\n".join(map(_explained, failing))
+        case.result = [failure]
+    warnings = (_explained(finding) for finding in findings if finding.severity == "warn")
+    if output := "\n".join(filter(None, [printable(value), *warnings])):
+        case.system_out = output
+    return case
 
-    def case(
-        group: str, name: str, seconds: float, findings: list[Finding], output: str = ""
-    ) -> Element:
-        element = SubElement(
-            suite,
-            "testcase",
-            classname=f"rlperf.{group}",
-            name=printable(name),
-            time=f"{seconds:.2f}",
-        )
-        if failing := [finding for finding in findings if finding.severity == "fail"]:
-            SubElement(element, "failure", message=printable(failing[0].message)).text = "\n".join(
-                map(_explained, failing)
-            )
-        if text := "\n".join(
-            filter(None, [output, *(_explained(f) for f in findings if f.severity == "warn")])
-        ):
-            SubElement(element, "system-out").text = text
-        return element
 
+def _cases(record: Record, judgement: Judgement) -> Iterator[TestCase]:
     for result in record.benchmarks:
         judged = [name for name, figure in result.measurements.items() if figure.judged]
         for name in judged:
-            metric = record.metrics[name]
-            findings = [f for f in record.findings if name in f.metrics]
-            case(
-                result.stage,
-                name,
-                result.seconds / len(judged),
-                findings,
-                printable(quantity(metric.value, metric.unit)),
-            )
-        if result.status != "ok":
-            tag = "error" if result.status == "failed" else "skipped"
-            SubElement(
-                case(result.stage, result.name, 0, []), tag, message=printable(result.reason or "")
-            )
-    for finding in record.findings:
+            metric = judgement.metrics[name]
+            findings = [finding for finding in judgement.findings if name in finding.metrics]
+            value = quantity(metric.value, metric.unit)
+            yield _case(result.stage, name, findings, value, result.seconds / len(judged))
+        for error in (error for error in judgement.errors if error.benchmark == result.name):
+            case = _case(result.stage, result.name + " (again)" * error.again)
+            case.result = [Error(printable(error.reason))]
+            yield case
+        if result.status == "skipped":
+            case = _case(result.stage, result.name)
+            case.result = [Skipped(printable(result.reason or ""))]
+            yield case
+    for finding in judgement.findings:
         if not finding.metrics:
-            case("machine", finding.message.partition(":")[0], 0, [finding])
-    for attribute, tag in (
-        ("tests", "testcase"),
-        ("failures", "*/failure"),
-        ("errors", "*/error"),
-        ("skipped", "*/skipped"),
-    ):
-        suite.set(attribute, str(len(suite.findall(tag))))
-    root = Element("testsuites")
-    root.append(suite)
-    indent(root)
-    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+            yield _case("machine", finding.message.partition(":")[0], [finding])
+
+
+def junit(record: Record) -> str:
+    suite = TestSuite(printable(f"rlperf {record.machine}"))
+    suite.timestamp = f"{record.started:%Y-%m-%dT%H:%M:%S}"
+    suite.add_testcases(list(_cases(record, Judgement.of(record))))
+    (document := JUnitXml()).add_testsuite(suite)
+    return f"<?xml version='1.0' encoding='utf-8'?>\n{document.tostring().decode()}\n"

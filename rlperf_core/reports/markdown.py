@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rlperf_core.reports.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
+from rlperf_core.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
 
 
 def _text(text: str) -> str:

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 from rlperf_core.analysis.changepoints import change_points
 from rlperf_core.analysis.compare import impact
 from rlperf_core.analysis.expectations import Expect, claims
+from rlperf_core.analysis.family import Family
+from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import duration, number, quantity
+from rlperf_core.benchmarks.families import identify
+from rlperf_core.document import Block, Chart, Heading, Line, Paragraph, Table, section
+from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary
-from rlperf_core.reports import tables, workloads
-from rlperf_core.reports.document import Block, Chart, Heading, Line, Paragraph, Table, section
+from rlperf_core.reports import tables
 from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
 
 _CHARTED_METRICS, _CHARTED_RUNS = 4, 200
@@ -41,7 +45,8 @@ def claim_blocks(record: Record) -> Iterator[Block]:
         if key in Expect.model_fields
     }
     rows = [
-        (c.what, c.claimed, c.measured, c.verdict, c.rule) for c in claims(record, Expect(**given))
+        (c.what, c.claimed, c.measured, c.verdict, c.rule)
+        for c in claims(Figures(record, identify), Expect(**given))
     ]
     yield Table(("Claim", "Claimed", "Measured", "Verdict", "Passes with"), rows)
 
@@ -52,26 +57,35 @@ def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
         *verdict_blocks(record),
         *section("Claimed and measured", claim_blocks(record)),
         *section("Specifications", [tables.specifications(record)]),
-        *section("Low-level results", workloads.low_level(record)),
-        *section("RL throughput", workloads.rl(record)),
+        *_measured(record, leading=True),
         *section("Comparison with the baseline", _against_baseline(record, history)),
         *section("Telemetry during the findings", _telemetry(record)),
-        *section("MuJoCo scaling", workloads.mujoco(record)),
-        *section("Atari throughput", workloads.atari(record)),
-        *section("Your own workloads", workloads.custom(record)),
+        *_measured(record, leading=False),
         *section("Advice", advice_blocks(record)),
         *section("Method and versions", _method(record)),
     ]
 
 
-def _troubled(record: Record) -> list[str]:
-    return list(dict.fromkeys(name for finding in record.findings for name in finding.metrics))
+def _measured(record: Record, leading: bool) -> Iterator[Block]:
+    """Each family's own part, in the order of the run."""
+    sections: dict[str, dict[object, tuple[Family, list[Figure]]]] = {}
+    for figure in Figures(record, identify):
+        if (family := figure.family.reporter()).leads == leading:
+            parts = sections.setdefault(family.title, {})
+            parts.setdefault(type(family).report, (family, []))[1].append(figure)
+    for title, parts in sections.items():
+        blocks = (
+            block for family, figures in parts.values() for block in family.report(figures, record)
+        )
+        yield from section(title, blocks)
 
 
 def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Block]:
     compared = {name: m for name, m in record.metrics.items() if m.baseline is not None}
     order = list(
-        dict.fromkeys([*(name for name in _troubled(record) if name in compared), *compared])
+        dict.fromkeys(
+            [*(name for name in Judgement.of(record).troubled if name in compared), *compared]
+        )
     )
     rows = [
         (
@@ -110,7 +124,7 @@ def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Bl
 
 
 def _telemetry(record: Record) -> Iterator[Block]:
-    results = {r.name: r for name in _troubled(record) if (r := record.result_of(name))}
+    results = {r.name: r for name in Judgement.of(record).troubled if (r := record.result_of(name))}
     for result in list(results.values())[:2]:
         for key, label in _TELEMETRY.items():
             pairs = zip(

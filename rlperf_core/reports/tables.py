@@ -3,14 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from rlperf_core.analysis.wording import count, number, quantity
+from rlperf_core.document import Table
 from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.run import IMPORTED, Metric, Record
-from rlperf_core.reports.document import Table
-
-
-def interval(metric: Metric) -> str:
-    known = metric.low is not None and metric.high is not None
-    return f"{number(metric.low or 0)} – {number(metric.high or 0)}" if known else ""
 
 
 def change(metric: Metric) -> str:
@@ -56,6 +51,7 @@ def _gpu_rows(gpu: Gpu) -> Iterator[tuple[str, str]]:
             (gpu.model, "{}"),
             (gpu.vram_gb, "{} GB"),
             (gpu.bus_id, "at {}"),
+            (gpu.problem, "cannot be used: {}"),
             (not gpu.visible, "hidden by CUDA_VISIBLE_DEVICES"),
         ),
     )
@@ -89,7 +85,7 @@ def hardware_table(hardware: Hardware) -> Table:
         (cpu.numa_nodes, "NUMA node"),
     )
     rows = [row for gpu in hardware.gpus for row in _gpu_rows(gpu)]
-    if hardware.gpu_error or not rows:
+    if not rows:
         rows.append(("GPU", hardware.gpu_error or "no NVIDIA GPU"))
     rows += [
         ("CPU", _known((cpu.model, "{}"), (cpu.virtual, "virtual"))),

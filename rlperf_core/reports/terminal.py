@@ -10,8 +10,8 @@ from rich.status import Status
 from rich.text import Text
 
 from rlperf_core.analysis.wording import quantity
+from rlperf_core.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
 from rlperf_core.records.results import BenchmarkResult
-from rlperf_core.reports.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
 
 _STYLES = {"pass": "green", "ok": "green", "improved": "green", "warn": "yellow", "skipped": "dim"}
 _STYLES |= dict.fromkeys(("fail", "failed", "error", "short"), "red")

@@ -5,42 +5,50 @@ from collections.abc import Iterator, Sequence
 
 from rlperf_core.analysis.confirmation import DIP
 from rlperf_core.analysis.wording import count, listing
+from rlperf_core.document import Block, Bullets, Code, Paragraph
+from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import IMPORTED, Finding, Record
-from rlperf_core.reports.document import Block, Bullets, Code, Paragraph
 
 _FINDINGS_SHOWN = 5
 
 
+def _on_findings(findings: Sequence[Finding]) -> str:
+    """The gravest come first, and among those a fault of the machine."""
+    gravest = [finding for finding in findings if finding.severity == findings[0].severity]
+    names = list(dict.fromkeys(name for finding in gravest for name in finding.metrics))
+    if not names or (not gravest[0].metrics and gravest[0].gpus):
+        return gravest[0].message
+    causes = (
+        f"; the likeliest cause is {f.causes[0].title}" for f in gravest if f.causes and f.metrics
+    )
+    verb = "failed" if gravest[0].severity == "fail" else "warned"
+    return f"{listing(names, 3)} {verb}{next(causes, '')}."
+
+
+def _on_errors(record: Record, judgement: Judgement) -> str:
+    hardware = record.hardware
+    problems = {hardware.gpu_error, *(gpu.problem for gpu in hardware.gpus)}
+    failed = [error.benchmark for error in judgement.errors if not error.again]
+    reasons = (error.reason for error in judgement.errors if error.reason in problems)
+    if reason := next(reasons, None if failed else hardware.gpu_error):
+        return reason
+    return f"{listing(failed) or 'A second measurement'} could not run."
+
+
 def headline(record: Record) -> str:
-    judged = [metric for metric in record.metrics.values() if metric.verdict]
-    failed = [result.name for result in record.benchmarks if result.status == "failed"]
+    judgement = Judgement.of(record)
+    judged = [metric for metric in judgement.metrics.values() if metric.verdict]
     if record.outcome == IMPORTED:
         return f"{count(len(judged), 'metric')} from another tool. Imports are not judged."
-    if record.verdict is None:
+    if judgement.verdict is None:
         return (
             f"This run did not finish. It has {count(len(judged), 'metric')}, not yet judged; "
             "`rlperf run --resume` completes it."
         )
-    if record.verdict == "error" and record.hardware.gpu_error and not failed:
-        return record.hardware.gpu_error
-    if record.verdict == "error":
-        return f"{listing(failed) or 'A second measurement'} could not run."
-    if record.findings:
-        worst = record.findings[0].severity
-        names = list(
-            dict.fromkeys(n for f in record.findings if f.severity == worst for n in f.metrics)
-        )
-        if not names:
-            return record.findings[0].message
-        cause = next(
-            (
-                f"; the likeliest cause is {f.causes[0].title}"
-                for f in record.findings
-                if f.causes and f.severity == worst
-            ),
-            "",
-        )
-        return f"{listing(names, 3)} {'failed' if worst == 'fail' else 'warned'}{cause}."
+    if judgement.verdict == "error":
+        return _on_errors(record, judgement)
+    if judgement.findings:
+        return _on_findings(judgement.findings)
     if not judged:
         return "Nothing was measured."
     compared = sum(metric.baseline is not None for metric in judged)
@@ -86,30 +94,33 @@ def _findings(findings: Sequence[Finding]) -> Iterator[Block]:
 
 
 def verdict_blocks(record: Record) -> list[Block]:
-    lead = record.outcome.upper()
-    blocks: list[Block] = [Paragraph(headline(record), lead, record.verdict or "warn")]
-    if record.analysis:
-        blocks.append(Paragraph(" ".join(record.analysis)))
-    blocks += _findings(record.findings)
+    judgement, said = Judgement.of(record), headline(record)
+    blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
+    if judgement.analysis:
+        blocks.append(Paragraph(" ".join(judgement.analysis)))
+    blocks += _findings(judgement.findings)
     broken: defaultdict[str, list[str]] = defaultdict(list)
-    for result in record.benchmarks:
-        if result.status == "failed":
-            log = f" (see {result.log})" if result.log else ""
-            broken[f"{(result.reason or '').rstrip('.')}{log}."].append(result.name)
+    for error in judgement.errors:
+        why = "not measured" if error.reason == said else error.reason.rstrip(".")
+        log = f" (see {error.log})" if error.log else ""
+        broken[f"{why}{log}."].append(error.benchmark + " (again)" * error.again)
     if broken:
         blocks.append(Bullets([f"error: {listing(names)}: {why}" for why, names in broken.items()]))
-    if dips := [name for name, metric in record.metrics.items() if metric.note == DIP]:
+    blocks += [Paragraph(note, "Note:") for note in judgement.notes]
+    if dips := [name for name, metric in judgement.metrics.items() if metric.note == DIP]:
         blocks.append(Paragraph(f"{listing(dips, 6)} dipped, but recovered in a fresh process."))
-    if record.changes:
+    if judgement.changes:
         blocks.append(
             Paragraph(
-                f"{listing(list(map(str, record.changes)), 12)}.",
-                f"Changed since run {record.last_good}:",
+                f"{listing(list(map(str, judgement.changes)), 12)}.",
+                f"Changed since run {judgement.last_good}:",
             )
         )
-    elif record.last_good:
-        blocks.append(Paragraph(f"No hardware or software changed since run {record.last_good}."))
-    if any(metric.borrowed for metric in record.metrics.values()):
+    elif judgement.last_good:
+        blocks.append(
+            Paragraph(f"No hardware or software changed since run {judgement.last_good}.")
+        )
+    if any(metric.borrowed for metric in judgement.metrics.values()):
         blocks.append(
             Paragraph(
                 "This machine has no history yet, so its GPU is compared with the same "

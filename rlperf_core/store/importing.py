@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from rlperf_core.benchmarks.names import place_of
 from rlperf_core.errors import UsageError
 from rlperf_core.files import read_user_text
 from rlperf_core.privacy import redact
 from rlperf_core.records.hardware import Gpu
-from rlperf_core.records.results import BenchmarkResult, Stage
+from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.store import tables
 from rlperf_core.store.importers import bandwidth_test, nvbandwidth, superbench, table
@@ -23,14 +24,6 @@ from rlperf_core.store.tracking import HOME_URI
 MAX_BUNDLE_MB, MAX_ROWS = 1000, 2000
 # No part may start with a dot, so nothing in a bundle can point outside its run's folder.
 _MEMBER = re.compile(r"([\w-]{1,64})/((?:logs/)?\w[\w.-]{0,200})", re.ASCII)
-_STAGES: dict[str, Stage] = {
-    "gpu": "lowlevel",
-    "cpu": "lowlevel",
-    "disk": "lowlevel",
-    "rl": "rl",
-    "mujoco": "mujoco",
-    "atari": "atari",
-}
 
 
 @dataclass
@@ -141,14 +134,13 @@ def _record(found: Found, position: int, machine: str | None, path: Path) -> Rec
         for index, name in sorted(found.gpus.items())
     ]
     for name, figure in found.figures.items():
-        group = re.match(r"([a-z]+)(\d*)", name)
-        kind, index = group.groups() if group else ("", "")
+        stage, gpu = place_of(name)
         record.add(
             BenchmarkResult(
                 name=name,
                 status="ok",
-                stage=_STAGES.get(kind, "custom"),
-                gpu=int(index) if kind == "gpu" and index else None,
+                stage=stage,
+                gpu=gpu,
                 key=found.keys.get(name, f"{IMPORTED}:{found.tool}"),
                 measurements={name: figure},
                 curves={key: curve for key, curve in found.curves.items() if key.startswith(name)},

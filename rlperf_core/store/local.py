@@ -12,7 +12,7 @@ from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
 from rlperf_core.records.run import FORMAT, Record
-from rlperf_core.records.summary import Summary
+from rlperf_core.records.summary import LAYOUT, Summary
 
 RECORD, SUMMARY, DESCRIPTION = "record.json", "summary.json", "description.md"
 HTML_REPORT = "report.html"  # Written last, so a run that has it has all its reports.
@@ -96,7 +96,7 @@ class Records:
         with suppress(OSError, ValidationError):
             summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
             fresh = (folder / SUMMARY).stat().st_mtime_ns >= record.st_mtime_ns
-            if fresh and summary.record_bytes == record.st_size:
+            if fresh and summary.record_bytes == record.st_size and summary.layout == LAYOUT:
                 return summary
         return self._summarise(self.load(run_id))
 

@@ -14,7 +14,7 @@ import urllib.request
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPException
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel
@@ -102,18 +102,22 @@ class Syncer:
         opt_out_of_telemetry()
         output = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = python_module("rlperf_core.store.mlflow_sync", self._home.root)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
+        pipes: dict[str, Any] = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": output,
+        }
         running = owned(command, 0, env={**_IMPATIENT, **os.environ}, bufsize=0, **pipes)
         return _Worker(self._stack.enter_context(running), output)
 
-    def wait(self) -> None:
+    def wait(self, more_follows: bool = False) -> None:
         label = uri_label(self._home)
         if problem := self._problem(label):
             self.close()
             raise RlperfError(f"{problem}. The run is saved in the home, and is published later.")
         self._is_busy = False
         # Using the process again saves seconds, but a connection may not survive the run between.
-        if label != HOME_URI:
+        if label != HOME_URI and not more_follows:
             self.close()
 
     def _problem(self, label: str) -> str | None:

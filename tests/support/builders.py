@@ -6,12 +6,14 @@ from itertools import count
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.diagnose import diagnose
 from rlperf_core.analysis.expectations import Expect
-from rlperf_core.analysis.judge import judge, verdict_of
+from rlperf_core.analysis.judge import Policy, judge
+from rlperf_core.benchmarks.families import identify
 from rlperf_core.records.hardware import Cpu, Gpu, Hardware, Link, Pcie
 from rlperf_core.records.results import BenchmarkResult, Conditions, Measurement, Sample
 from rlperf_core.records.run import Record
-from rlperf_core.records.summary import Summary
+from rlperf_core.records.summary import Summary, cards_of
 
+POLICY = Policy(identify)
 _hours = count()
 H100 = {
     "gpu0.matmul.fp32": 51.5,
@@ -26,10 +28,19 @@ def link(gen, width):
     return Link(gen=gen, width=width)
 
 
-def gpu(index=0, name="NVIDIA H100 80GB HBM3", load=(5, 16), best=(5, 16), bridge=None, **more):
+def gpu(
+    index=0,
+    name="NVIDIA H100 80GB HBM3",
+    load=(5, 16),
+    best=(5, 16),
+    bridge=None,
+    slot=None,
+    **more,
+):
     pcie = Pcie(current=link(1, 16), under_load=link(*load), max=link(*best), bridge=bridge)
+    pcie.slot = slot and link(*slot)
     usual = {"driver": "580.1", "power_limit_w": 700, "default_power_limit_w": 700, "vram_gb": 85.5}
-    return Gpu(index=index, name=name, uuid=f"GPU-{index}", pcie=pcie, **{**usual, **more})
+    return Gpu(index=index, name=name, pcie=pcie, **{"uuid": f"GPU-{index}", **usual, **more})
 
 
 def results(values, **conditions):
@@ -62,11 +73,17 @@ def run(values, earlier=(), gpus=None, again=None, machine="m", expect=None, cpu
     for result in results(values, **state):
         record.add(result)
     record.rechecks = results(again or {}, **state)
-    history = History([Summary.of(each) for each in earlier], machine)
-    judge(record, history, {}, Expect(**expect or {}))
-    good = history.last_good([name for f in record.findings for name in f.metrics])
-    diagnose(record, next((each for each in earlier if good and each.id == good.id), None))
-    record.verdict, record.finished = verdict_of(record), started + timedelta(minutes=1)
+    return judged(record, earlier)
+
+
+def judged(record, earlier=()):
+    policy = Policy(identify, expect=Expect(**record.settings.get("expect", {})))
+    history = History(list(map(Summary.of, earlier)), record.machine, cards_of(record.hardware))
+    judgement = judge(record, history, policy)
+    last_good = history.last_good(judgement.troubled)
+    good = next((each for each in earlier if last_good and each.id == last_good.id), None)
+    diagnose(judgement, policy.figures(record), good).store_in(record)
+    record.finished = record.started + timedelta(minutes=1)
     return record
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,10 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from rlperf_core.home import Home
 from rlperf_core.processes import owned
 from rlperf_core.store.local import Records
+from simulation import host, machines
 
 COMMAND = [sys.executable, "-P", "-m", "rlperf_core"]
 
@@ -31,6 +34,11 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def need_simulated_cuda():
+    if reason := host.why_no_cuda():
+        (pytest.fail if os.environ.get("RLPERF_TEST_NO_GPU_SKIPS") else pytest.skip)(reason)
 
 
 class Machine:
@@ -52,6 +60,25 @@ class Machine:
             "RLPERF_LOCK": str(folder / "lock"),
             **environment,
         }
+
+    def simulate(self, hardware, cuda=True):
+        """From now on it is this machine: a name in simulation/machines.py, or one like those."""
+        if cuda:
+            need_simulated_cuda()
+        self.hardware = machines.MACHINES[hardware] if isinstance(hardware, str) else hardware
+        host.write(self.folder / "simulated", self.hardware)
+        if "SIMULATED_MACHINE" not in self.env:
+            shutil.copy(host.SMALL_SIZES, self.folder / "rlperf.toml")
+        self.env |= host.environment(self.folder / "simulated", cuda)
+        self.env.pop("CUDA_VISIBLE_DEVICES", None)
+        return self
+
+    def change_card(self, index, **values):
+        """Safe while a command runs."""
+        cards = list(self.hardware["cards"])
+        cards[index] = machines.changed(cards[index], **values)
+        self.hardware = self.hardware | {"cards": cards}
+        host.describe(self.folder / "simulated", self.hardware)
 
     def script(self, name, words):
         (self.folder / f"probe.{name}").write_text(words)

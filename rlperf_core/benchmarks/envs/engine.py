@@ -10,12 +10,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.envs.family import AtariEngines, MujocoEngines
+from rlperf_core.benchmarks.own import OwnWorkloads
 from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, require
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.harness.search import climb, duel
-from rlperf_core.records.results import Curve, Measurement, Point, Stage
+from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 
 FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
 # Beyond this, starting the environments takes longer than any run would sample them.
@@ -74,6 +76,7 @@ class Engine(Benchmark):
 
     incidental = frozenset({"sweep", "search_seconds"})
     setup_seconds = 3.0
+    engine_name: ClassVar[str]
     moves: ClassVar[Sequence[Move]] = ()
     envs_per_worker: ClassVar[int] = 1
 
@@ -86,6 +89,12 @@ class Engine(Benchmark):
 
     @abstractmethod
     def open(self, setting: Setting, context: Context) -> Preparation: ...
+
+    def family_name(self) -> str:
+        return {"atari": AtariEngines, "mujoco": MujocoEngines}.get(self.stage, OwnWorkloads).name
+
+    def figure_labels(self, case: str) -> Labels:
+        return {"engine": self.engine_name, "setting": case or "usual"}
 
     def rule_of_thumb(self, workers: int) -> Setting:
         return Setting(workers, workers * self.envs_per_worker, workers)
@@ -126,7 +135,8 @@ class Engine(Benchmark):
                     meter.measure("best", nullcontext(best), judged=False)
                     meter.add("best.gain", Measurement(value=gain, unit="×"))
                     return
-        meter.add("best", fixed.model_copy(update={"judged": False}))
+        as_best = {"judged": False, "labels": self.figure_labels("best")}
+        meter.add("best", fixed.model_copy(update=as_best))
 
     def workload(
         self, setting: Setting, space: Any, step: Callable[[Any], tuple[Any, ...]]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class ForLoop(Engine):
     """Gymnasium environments stepped one after another in one process."""
 
+    engine_name = "forloop"
     requires = ("gymnasium",)
     setup_seconds = 2.0
     sweep: bool = False
@@ -62,6 +63,7 @@ def _more_processes(setting: Setting) -> Setting:
 class Subprocess(ForLoop):
     """Gymnasium environments in one process each, stepped together."""
 
+    engine_name = "subprocess"
     moves = (_more_processes,)
     sweep: bool = True
 
@@ -82,6 +84,7 @@ def rom_name(game: str) -> str:
 class AleVector(Engine):
     """ale-py's AtariVectorEnv, a C++ thread pool, in its asynchronous mode."""
 
+    engine_name = "ale_vector"
     requires = ("gymnasium", "ale_py")
     moves = engine.ASYNC_MOVES
     envs_per_worker = 3

@@ -63,6 +63,7 @@ class _Pool(Engine):
 class Sync(_Pool):
     """EnvPool, stepping all environments together."""
 
+    engine_name = "envpool_sync"
     moves = engine.THREAD_POOL_MOVES
 
     @contextmanager
@@ -75,6 +76,7 @@ class Sync(_Pool):
 class Async(_Pool):
     """EnvPool, acting on whichever environments finish first."""
 
+    engine_name = "envpool_async"
     moves = engine.ASYNC_MOVES
     envs_per_worker = 3
 
@@ -85,6 +87,7 @@ class Async(_Pool):
 class Numa(_Pool):
     """Asynchronous EnvPool in one bound process for each NUMA node, on a shared window."""
 
+    engine_name = "envpool_numa"
     moves = engine.ASYNC_MOVES
     envs_per_worker = 3
     groups: tuple[str, ...] = ()  # CPU lists such as "0-23", in place of the NUMA nodes.

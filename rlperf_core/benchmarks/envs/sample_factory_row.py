@@ -20,6 +20,7 @@ from rlperf_core.records.results import Sample
 class SampleFactory(Engine):
     """Sample Factory's sampler, with the smallest policy that it will run."""
 
+    engine_name = "sample_factory"
     requires = ()
     setup_seconds = 16.0
     envs_per_worker = 4

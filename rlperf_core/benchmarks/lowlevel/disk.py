@@ -6,18 +6,33 @@ import mmap
 import os
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 from pydantic import Field
 
+from rlperf_core.analysis.family import LowLevel
+from rlperf_core.analysis.figures import Figure
+from rlperf_core.benchmarks.faults import wrong_result
 from rlperf_core.benchmarks.lowlevel.transfer import MIB
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.sampling import Sampling, Workload
-from rlperf_core.records.results import Stage
+from rlperf_core.records.results import Labels, Stage
 
 _BLOCK = 16 * MIB
+
+
+class DiskSpeed(LowLevel):
+    name = "disk"
+    noise = 0.15
+    needs_cpu = False
+
+    def claim(self, figure: Figure) -> str | None:
+        return "disk_mb_s" if figure.labels.get("direction") == "read" else None
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        return {"disk"}
 
 
 class _BlockFile:
@@ -49,20 +64,24 @@ class _BlockFile:
         read = os.preadv(self._descriptor, [self._in], block * _BLOCK)
         require(read == _BLOCK, "a read was cut short")
 
-    def verify(self, block: int) -> None:
+    def is_intact(self, block: int) -> bool:
         self._number(block)
         self.read(block)
-        require(self._in[:] == self._out[:], f"block {block} read back differently")
+        return self._in[:] == self._out[:]
 
 
 class Disk(Benchmark):
     """Sequential 16 MiB transfers with direct I/O, on the disk that holds the home."""
 
+    figure_family = DiskSpeed
     setup_seconds = 1.5
     stage: Stage = "lowlevel"
     unit: str = "GB/s"
     direction: Literal["read", "write"] = "read"
     mebibytes: int = Field(256, ge=16)
+
+    def figure_labels(self, case: str) -> Labels:
+        return {"direction": self.direction}
 
     def skip_reason(self, context: Context) -> str | None:
         disk = context.hardware.disk
@@ -77,7 +96,8 @@ class Disk(Benchmark):
         if self.direction == "read":
             return default
         seconds = min(default.max_seconds, 1.0)
-        return default.model_copy(update={"warmup_seconds": 0.1, "max_seconds": seconds})
+        brief = {"min_seconds": min(default.min_seconds, seconds), "max_seconds": seconds}
+        return default.model_copy(update={"warmup_seconds": 0.1, **brief})
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:
@@ -91,7 +111,9 @@ class Disk(Benchmark):
 
             def check() -> None:
                 for block in blocks:
-                    file.verify(block)
+                    if not file.is_intact(block):
+                        evidence = f"block {block} of a file under the home read back differently"
+                        raise wrong_result(context, (), evidence)
 
             yield Workload(
                 step=lambda: transfer(next(order)),

@@ -1,20 +1,48 @@
 """Memory bandwidth of the GPU and of the host."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 
 from pydantic import Field
 
+from rlperf_core.analysis.family import LowLevel
+from rlperf_core.analysis.figures import Figure
+from rlperf_core.benchmarks.faults import difference, wrong_result
 from rlperf_core.benchmarks.lowlevel.transfer import MIB
-from rlperf_core.harness.benchmark import Benchmark, Context, require
+from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.records.results import Stage
+from rlperf_core.records.summary import Card
+
+
+class GpuBandwidth(LowLevel):
+    name = "gpu_memory"
+    needs_cpu = False
+
+    def siblings(self, figure: Figure) -> Hashable | None:
+        return figure.gpu.model if figure.gpu else None
+
+    def borrows(self, figure: Figure, theirs: Card) -> bool:
+        return True
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        return {"gpu", "torch"}
+
+
+class HostBandwidth(LowLevel):
+    name = "host_memory"
+    noise = 0.06
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        return ()
 
 
 class GpuMemory(Benchmark):
     """A copy inside GPU memory, counting bytes read and bytes written as data sheets do."""
 
+    figure_family = GpuBandwidth
     requires = ("torch",)
+    alone_on_gpu = True
     stage: Stage = "lowlevel"
     unit: str = "GB/s"
     mebibytes: int = Field(1024, ge=1)
@@ -28,10 +56,15 @@ class GpuMemory(Benchmark):
         device = open_device(self, context)
         source = torch.randint(1, 2**62, (self.mebibytes * MIB // 8,), device=device)
         target = torch.zeros_like(source)
+
+        def check() -> None:
+            if evidence := difference(target, source, "of a copy within its memory"):
+                raise wrong_result(context, self.needed_gpus(), evidence)
+
         yield Workload(
             step=lambda: target.copy_(source),
             work=2 * self.mebibytes * MIB / 1e9,
-            check=lambda: require(torch.equal(target, source), "the copied bytes differ"),
+            check=check,
             timer=timer_for(device),
         )
 
@@ -39,6 +72,7 @@ class GpuMemory(Benchmark):
 class HostMemory(Benchmark):
     """A one-thread copy between two buffers larger than the caches, counting bytes copied."""
 
+    figure_family = HostBandwidth
     requires = ("numpy",)
     setup_seconds = 1.5
     stage: Stage = "lowlevel"
@@ -51,8 +85,14 @@ class HostMemory(Benchmark):
 
         source = np.arange(self.mebibytes * MIB // 8)
         target = np.zeros_like(source)
+
+        def check() -> None:
+            if wrong := np.count_nonzero(target != source):
+                evidence = f"{wrong:,} of {len(source):,} words of a copy in host memory differ"
+                raise wrong_result(context, (), evidence)
+
         yield Workload(
             step=lambda: np.copyto(target, source),
             work=source.nbytes / 1e9,
-            check=lambda: require(np.array_equal(target, source), "the copied bytes differ"),
+            check=check,
         )

@@ -2,11 +2,13 @@
 
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from pydantic import Field
 
+from rlperf_core.analysis.family import LowLevel
+from rlperf_core.analysis.figures import Figure
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.sampling import Sampling, Windowed
 from rlperf_core.records.results import Sample, Stage
@@ -14,9 +16,21 @@ from rlperf_core.records.results import Sample, Stage
 _SMALLEST_FILE = 10**7
 
 
+class NetworkSpeed(LowLevel):
+    name = "network"
+    noise = 0.15
+
+    def claim(self, figure: Figure) -> str | None:
+        return "network_mbps"
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        return ()
+
+
 class Download(Benchmark):
     """One HTTP stream from `expect.network_url`. Time spent connecting is not counted."""
 
+    figure_family = NetworkSpeed
     setup_seconds = 1.0
     stage: Stage = "lowlevel"
     unit: str = "Mb/s"

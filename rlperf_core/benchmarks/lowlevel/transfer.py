@@ -7,9 +7,11 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.faults import difference, wrong_result
+from rlperf_core.benchmarks.lowlevel.host_copy import HostCopy
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.sampling import Sampling, Workload
-from rlperf_core.records.results import Stage
+from rlperf_core.records.results import Labels, Measurement, Stage
 
 MIB = 2**20
 _COPIES_PER_SAMPLE = 16
@@ -18,7 +20,9 @@ _COPIES_PER_SAMPLE = 16
 class Transfer(Benchmark):
     """Copies between host and GPU memory, from pinned and from pageable buffers."""
 
+    figure_family = HostCopy
     requires: ClassVar[tuple[str, ...]] = ("torch",)
+    alone_on_gpu: ClassVar[bool] = True
     stage: Stage = "lowlevel"
     unit: str = "GB/s"
     direction: Literal["h2d", "d2h"] = "h2d"
@@ -27,6 +31,18 @@ class Transfer(Benchmark):
 
     def cases(self, context: Context) -> Sequence[str]:
         return ("pinned", "pageable") if self.pageable else ("pinned",)
+
+    def figure_labels(self, case: str) -> Labels:
+        return {"direction": self.direction, "memory": case}
+
+    def diagnostic_probes(
+        self, troubled: Sequence[Measurement], context: Context
+    ) -> Iterator[Benchmark]:
+        nodes = context.hardware.cpu.allowed_by_node()
+        if len(nodes) > 1 and any(figure.labels.get("memory") == "pinned" for figure in troubled):
+            for node in nodes:
+                name = f"gpu{self.gpu}.node{node}.h2d"
+                yield TransferFromNode(name=name, gpu=self.gpu, node=node, mebibytes=self.mebibytes)
 
     def sampling(self, default: Sampling) -> Sampling:
         # The first block alone is 16 copies, which is ample to wake the link.
@@ -54,12 +70,16 @@ class Transfer(Benchmark):
             source, target = host.copy_(pattern), torch.zeros_like(pattern)
         else:
             source, target = pattern, host
+
+        def check() -> None:
+            if evidence := difference(target.to(device), pattern, f"of a {self.direction} copy"):
+                action = "Reseat the card and its riser, then test its memory and the host's."
+                raise wrong_result(context, self.needed_gpus(), evidence, action)
+
         yield Workload(
             step=lambda: target.copy_(source, non_blocking=pinned),
             work=self.mebibytes * MIB / 1e9,
-            check=lambda: require(
-                torch.equal(target.to(device), pattern), "the copied bytes differ from the source"
-            ),
+            check=check,
             timer=timer_for(device),
             repeats=_COPIES_PER_SAMPLE if pinned else None,
             loads_link=True,
@@ -73,17 +93,33 @@ class TransferFromNode(Transfer):
     pageable: bool = False
     node: int = 0
 
+    def figure_labels(self, case: str) -> Labels:
+        return super().figure_labels(case) | {"node": self.node}
+
     def cpus(self, context: Context) -> list[int]:
         return context.hardware.cpu.allowed_by_node()[self.node]
+
+
+class TransferAfterTraining(Transfer):
+    """Pinned copies once the RL stage has warmed the card, to compare with those before it."""
+
+    stage: Stage = "rl"
+
+    def figure_labels(self, case: str) -> Labels:
+        return super().figure_labels(case) | {"when": "after_rl"}
 
 
 class TransferDuringTraining(Transfer):
     """Pinned copies while BenchMARL trains on the same GPU in another process."""
 
     requires = ("torch", "benchmarl")
+    alone_on_gpu = False
     setup_seconds = 30.0
     stage: Stage = "rl"
     pageable: bool = False
+
+    def figure_labels(self, case: str) -> Labels:
+        return super().figure_labels(case) | {"when": "during_rl"}
 
     def skip_reason(self, context: Context) -> str | None:
         gpu = context.hardware.gpu(self.gpu)

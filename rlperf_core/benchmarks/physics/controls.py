@@ -20,6 +20,7 @@ class Control(Scaling):
 class Compute(Control):
     """Arithmetic that fits in a core's own cache, so processes share nothing but the CPU."""
 
+    curve = "compute"
     unit: str = "GFLOP/s"
 
     @contextmanager
@@ -40,6 +41,7 @@ class Compute(Control):
 class Memory(Control):
     """Copies that miss every cache, so processes compete for the memory bus."""
 
+    curve = "memory"
     unit: str = "GB/s"
 
     @contextmanager

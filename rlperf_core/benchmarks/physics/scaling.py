@@ -4,17 +4,21 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import ClassVar
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.own import OwnWorkloads
+from rlperf_core.benchmarks.physics.family import ProcessScaling
 from rlperf_core.harness.benchmark import Benchmark, Context, Preparation
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling, process_group
 from rlperf_core.harness.sampling import Sampling, Workload
-from rlperf_core.records.results import Curve, Measurement, Point, Stage
+from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 
 
 class Scaling(Benchmark):
+    curve: ClassVar[str | None] = None  # None for a model of the user's.
     incidental = frozenset({"max_processes"})
     setup_seconds = 1.5
     stage: Stage = "mujoco"
@@ -23,6 +27,12 @@ class Scaling(Benchmark):
     @abstractmethod
     def member(self, seed: int, context: Context) -> AbstractContextManager[Workload]:
         """One process's share of the work."""
+
+    def family_name(self) -> str:
+        return ProcessScaling.name if self.curve else OwnWorkloads.name
+
+    def figure_labels(self, case: str) -> Labels:
+        return {"curve": self.curve or self.name, "processes": int(case.removeprefix("p"))}
 
     def cases(self, context: Context) -> Sequence[str]:
         usable = context.hardware.cpu.usable

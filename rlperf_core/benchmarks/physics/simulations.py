@@ -32,6 +32,7 @@ class Simulation(Scaling):
 class Reference(Simulation):
     """Five robots in MuJoCo, driven by a torch network at every step."""
 
+    curve = "reference"
     requires = ("mujoco", "torch")
     setup_seconds = 4.0
 
@@ -47,6 +48,8 @@ class Reference(Simulation):
 class Physics(Simulation):
     """The five-robot scene with no policy: the most that MuJoCo can give."""
 
+    curve = "physics"
+
     def loop(self, seed: int) -> "Loop":
         from rlperf_core.benchmarks.physics import loops, scene
 
@@ -56,6 +59,7 @@ class Physics(Simulation):
 class Batched(Simulation):
     """A population of five-robot scenes in mujoco.batch, each with its own network."""
 
+    curve = "batched"
     setup_seconds = 4.0
     individuals: int = Field(256, ge=1)
 

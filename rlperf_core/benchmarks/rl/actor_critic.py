@@ -5,18 +5,24 @@ from contextlib import contextmanager
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.sampling import Workload
-from rlperf_core.records.results import Curve, Measurement, Stage
+from rlperf_core.records.results import Curve, Labels, Measurement, Stage
 
 
 class ActorCritic(Benchmark):
     """A small advantage actor-critic on one CartPole-v1, with its evaluation return."""
 
+    figure_family = Training
+    alone_on_gpu = True
     requires = ("torch", "gymnasium")
     setup_seconds = 5.0
     stage: Stage = "rl"
     rollout: int = Field(32, ge=1)
+
+    def figure_labels(self, case: str) -> Labels:
+        return training_labels("actor_critic", "reference", self.gpu)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.synchronize import Event
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.own import OwnWorkloads
+from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.sampling import Sampling, Windowed
-from rlperf_core.records.results import Curve, Measurement, Point, Sample, Stage
+from rlperf_core.records.results import Curve, Labels, Measurement, Point, Sample, Stage
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.rl.learners.experiment import Iteration, Stepper
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 class Marl(Benchmark):
     """A BenchMARL experiment; by default MAPPO on VMAS navigation with BenchMARL's settings."""
 
+    variant: ClassVar[str] = "reference"
     requires = ("torch", "benchmarl")
     incidental = frozenset({"iterations", "must_improve"})
     stage: Stage = "rl"
@@ -34,6 +37,12 @@ class Marl(Benchmark):
     whole_episodes: bool = False  # For VMAS: no episode ends before its time limit.
     iterations: int = Field(2, ge=1)
     must_improve: bool = False
+
+    def family_name(self) -> str:
+        return OwnWorkloads.name if self.stage == "custom" else Training.name
+
+    def figure_labels(self, case: str) -> Labels:
+        return training_labels(self.algorithm, self.variant, self.gpu)
 
     def sampling(self, default: Sampling) -> Sampling:
         return default.model_copy(update={"min_samples": self.iterations})
@@ -84,6 +93,12 @@ class Marl(Benchmark):
                 require(improved, "the return did not improve, so the speed does not count")
 
         yield Windowed(window=window, check=check, extras=lambda: _extras(done), needs_warmup=False)
+
+
+class TunedMarl(Marl):
+    """BenchMARL with as many environments and as large batches as the device takes."""
+
+    variant = "tuned"
 
 
 def _learning_curve(done: "list[Iteration]") -> list[Point]:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, Incorrect
 from rlperf_core.harness.sampling import Workload
-from rlperf_core.records.results import Curve, Measurement, Point, Stage
+from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.rl.learners.tuned_ppo import TunedPpo
@@ -21,9 +22,14 @@ SOLVED_RETURN, SOLVED_EPISODES = 475, 100
 class Reference(Benchmark):
     """PPO with CleanRL's default settings on Gymnasium's CartPole-v1."""
 
+    figure_family = Training
+    alone_on_gpu = True
     requires = ("torch", "gymnasium")
     setup_seconds = 5.0
     stage: Stage = "rl"
+
+    def figure_labels(self, case: str) -> Labels:
+        return training_labels("ppo", "reference", self.gpu)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:
@@ -49,6 +55,8 @@ class Solution(NamedTuple):
 class Tuned(Benchmark):
     """PPO on CartPole as tensors, as one CUDA graph on a GPU. It must solve the real task."""
 
+    figure_family = Training
+    alone_on_gpu = True
     requires = ("torch", "gymnasium")
     incidental = frozenset({"seeds", "max_iterations"})
     setup_seconds = 20.0
@@ -60,6 +68,9 @@ class Tuned(Benchmark):
     learning_rate: float = Field(2e-3, gt=0)
     seeds: int = Field(5, ge=1)
     max_iterations: int = Field(100, ge=1)
+
+    def figure_labels(self, case: str) -> Labels:
+        return training_labels("ppo", "tuned", self.gpu)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:

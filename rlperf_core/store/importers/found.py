@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from rlperf_core.benchmarks.names import place_of
 from rlperf_core.records.results import Curve, Measurement
 
 
@@ -36,5 +37,5 @@ class Found:
             self.figures[name] = Measurement(
                 value=number, unit=unit, judged=True, lower_is_better=lower_is_better
             )
-            if gpu := re.match(r"gpu(\d{1,3})\.", name):
-                self.gpus.setdefault(int(gpu[1]), None)
+            if (gpu := place_of(name)[1]) is not None:
+                self.gpus.setdefault(gpu, None)

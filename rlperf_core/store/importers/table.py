@@ -4,34 +4,19 @@ import re
 from contextlib import suppress
 
 from rlperf_core.analysis.table_check import Series
+from rlperf_core.benchmarks import names
 from rlperf_core.store import cells
 from rlperf_core.store.importers.found import Found, slug
 from rlperf_core.store.tables import LOWER_IS_BETTER, Sheet
-
-_UNITS = {
-    r"(gpu\d+|cpu)\.matmul\.\w+": "TFLOP/s",
-    r"gpu\d+(\.\w+)?\.(h2d|d2h)\.\w+|(gpu\d+|cpu)\.memory|disk\.(read|write)": "GB/s",
-    r"rl\.\w+(\.\w+)?\.(cpu|cuda)|mujoco\.\w+\.p\d+": "steps/s",
-    r"atari\.\w+": "frames/s",
-}
-_ALIASES = {
-    r"(fp32|tf32|bf16|fp16)(_math|_matmul|_tflops)?": r"gpu0.matmul.\1",
-    r"(h2d|d2h)(_pinned|_bandwidth)?": r"gpu0.\1.pinned",
-    r"(host_to_gpu_)?bandwidth": "gpu0.h2d.pinned",
-    r"disk_(read|write)": r"disk.\1",
-}
 
 
 def _ours(header: str, series: Series) -> tuple[str, str, float]:
     """Our name, unit and factor, if the header names a metric of ours in a unit that converts."""
     name = re.sub(r"\s*[(\[].*[)\]]", "", header).strip()
-    for alias, target in _ALIASES.items():
-        if match := re.fullmatch(alias, slug(name)):
-            name = match.expand(target)
-    for pattern, unit in _UNITS.items():
-        if re.fullmatch(pattern, name):
-            with suppress(cells.CellError):
-                return name, unit, cells.conversion(series.unit or unit, unit)
+    name = names.for_heading(slug(name)) or name
+    if unit := names.unit_of(name):
+        with suppress(cells.CellError):
+            return name, unit, cells.conversion(series.unit or unit, unit)
     return f"imported.{slug(header.removesuffix(LOWER_IS_BETTER))}", series.unit, 1.0
 
 

@@ -16,6 +16,9 @@ if reason := host.why_no_cuda():
 with tempfile.TemporaryDirectory() as scratch:
     host.write(folder := Path(scratch, "machine"), MACHINES[sys.argv[1]])
     # A simulated rate must never enter a real home or MLflow.
-    apart = {"RLPERF_HOME": str(Path(".simulation_cache/home").absolute()), "MLFLOW_TRACKING_URI": ""}
+    apart = {
+        "RLPERF_HOME": str(Path(".simulation_cache/home").absolute()),
+        "MLFLOW_TRACKING_URI": "",
+    }
     environment = os.environ | apart | host.environment(folder, cuda=True)
     sys.exit(subprocess.run(sys.argv[2:], env=environment).returncode)

@@ -17,6 +17,7 @@ from simulation import state
 
 _HERE = Path(__file__).parent
 _CACHE = _HERE.parents[2] / ".simulation_cache"
+SMALL_SIZES = _HERE / "small.toml"
 _GIGATRANSFERS = {1: "2.5", 2: "5.0", 3: "8.0", 4: "16.0", 5: "32.0"}
 
 

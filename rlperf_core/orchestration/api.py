@@ -13,7 +13,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from prefect.events import Event, Resource
 
 from rlperf_core.errors import RlperfError
-from rlperf_core.flows.requests import EVENT, Request, resource_id
+from rlperf_core.orchestration.requests import EVENT, Request, resource_id
 
 MERGED = "Merged"  # The state of a run that another took over; its message is the other's id.
 PAGE = 200  # The most rows that the server gives at once.

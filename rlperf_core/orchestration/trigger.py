@@ -9,8 +9,8 @@ from prefect.client.schemas import FlowRun
 from prefect.exceptions import ObjectNotFound
 
 from rlperf_core.errors import RlperfError
-from rlperf_core.flows import api
-from rlperf_core.flows.requests import STATE_CODES, Request
+from rlperf_core.orchestration import api
+from rlperf_core.orchestration.requests import STATE_CODES, Request
 
 _TRIGGER_SECONDS = 60
 

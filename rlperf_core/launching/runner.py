@@ -1,4 +1,4 @@
-"""The process that serves one machine's deployments: `python -m rlperf_core.flows.runner`."""
+"""The process that serves one machine's deployments: `python -m rlperf_core.launching.runner`."""
 
 import asyncio
 import subprocess
@@ -22,11 +22,12 @@ from prefect.types.entrypoint import EntrypointType
 from rlperf_core.config.loading import load_settings
 from rlperf_core.config.settings import Serve
 from rlperf_core.errors import RlperfError
-from rlperf_core.flows import api, deployed
-from rlperf_core.flows.requests import EVENT, resource_id
-from rlperf_core.flows.trigger import deployment_name
+from rlperf_core.flows import deployed
 from rlperf_core.harness.lock import machine_is_busy
 from rlperf_core.home import Home
+from rlperf_core.orchestration import api
+from rlperf_core.orchestration.requests import EVENT, resource_id
+from rlperf_core.orchestration.trigger import deployment_name
 from rlperf_core.pipeline.session import this_machine
 from rlperf_core.pipeline.watch import CHANGED
 from rlperf_core.processes import python_module

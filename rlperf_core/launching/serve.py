@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.flows import server
 from rlperf_core.home import Home
+from rlperf_core.orchestration import server
 from rlperf_core.privacy import redact
 from rlperf_core.processes import owned, python_module
 
@@ -50,7 +50,7 @@ def serve(
         output = stack.enter_context(log.open("w"))
         # It is killed outright, so that a run in progress stays "Running" and the next start
         # puts it back in the queue.
-        command = python_module("rlperf_core.flows.runner")
+        command = python_module("rlperf_core.launching.runner")
         runner = stack.enter_context(owned(command, env=environment, stderr=output))
         while runner.poll() is None:
             if embedded and not server.is_alive(home):

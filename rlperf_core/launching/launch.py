@@ -1,14 +1,16 @@
 """Running the suite from this process, against whichever server there is."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from uuid import UUID
 
 from rlperf_core.errors import RlperfError
-from rlperf_core.flows import server
-from rlperf_core.pipeline import steps
+from rlperf_core.orchestration import server
+from rlperf_core.pipeline.order import carry_out
 from rlperf_core.pipeline.run import Run
+from rlperf_core.pipeline.runner import Direct
 from rlperf_core.privacy import redact
+from rlperf_core.store import tracking
 
 
 def orchestrate(run: Run) -> None:
@@ -19,22 +21,25 @@ def orchestrate(run: Run) -> None:
         raise
     except Exception as error:  # noqa: BLE001 - Prefect's client raises many kinds
         problem = redact(f"Prefect could not run the flow ({type(error).__name__}: {error}).")
-        run.problems.append(problem)
+        run.services.problems.append(problem)
         if run.record.finished is None:
-            run.progress.note(f"{problem} Going on without it.")
-        steps.complete_directly(run)
-        steps.publish(run)
+            run.services.progress.note(f"{problem} Going on without it.")
+        carry_out(run, Direct())
 
 
 def _under_prefect(run: Run) -> None:
     with ExitStack() as stack:
-        embedded = not server.use_existing(run.home)
-        run.progress.started("Prefect and MLflow", "starting")
-        wait = stack.enter_context(server.own_server(run.home)) if embedded else None
-        with steps.fetching_history(run):
-            from rlperf_core.flows.suite import suite
+        embedded = not server.use_existing(run.services.home)
+        run.services.progress.started("Prefect and MLflow", "starting")
+        wait = stack.enter_context(server.own_server(run.services.home)) if embedded else None
+        # MLflow takes seconds to load and to make its database, and so does Prefect.
+        mlflow = run.services.mlflow
+        mlflow.begin(tracking.Request(experiment=run.plan.settings.experiment))
+        from rlperf_core.flows.suite import suite
 
-            server.log_to_file(run.home)
+        server.log_to_file(run.services.home)
+        with suppress(RlperfError):  # The step that fetches the history says what is wrong.
+            mlflow.wait(more_follows=True)
         if wait:
             try:
                 wait()

@@ -1,0 +1,153 @@
+"""Environment engines: their advice, and their part of the report."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from rlperf_core.analysis.family import Family
+from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.wording import interval, number, quantity
+from rlperf_core.benchmarks.physics.family import TITLE as MUJOCO
+from rlperf_core.document import Block, Chart, Line, Paragraph, Table
+from rlperf_core.records.run import Advice, Record
+
+_ENVPOOL = """import envpool
+
+envs = envpool.make_gymnasium(
+    "{game}-v5", num_envs={envs}, batch_size={batch}, num_threads={workers}
+)
+"""
+_ASYNC_LOOP = """envs.async_reset()
+while True:
+    obs, reward, terminated, truncated, info = envs.recv()
+    envs.send(policy(obs), info["env_id"])"""
+_GYM = """import ale_py, gymnasium as gym
+
+def make():
+    env = gym.make("ALE/{game}-v5", frameskip=1, repeat_action_probability=0.0)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+"""
+ENGINES = {
+    "forloop": ("Gymnasium for-loop", _GYM + "envs = gym.vector.SyncVectorEnv([make] * {envs})"),
+    "subprocess": (
+        "Gymnasium subprocess",
+        _GYM + "envs = gym.vector.AsyncVectorEnv([make] * {envs})",
+    ),
+    "sample_factory": ("Sample Factory", "--num_workers={workers} --num_envs_per_worker=4"),
+    "envpool_sync": ("EnvPool sync", _ENVPOOL + "obs, info = envs.reset()"),
+    "envpool_async": ("EnvPool async", _ENVPOOL + _ASYNC_LOOP),
+    "envpool_numa": (
+        "EnvPool NUMA + async",
+        "# One process for each node, each under: numactl --cpunodebind=N --membind=N\n"
+        + _ENVPOOL
+        + _ASYNC_LOOP,
+    ),
+    "ale_vector": (
+        "ale-py vector",
+        'import ale_py\n\nenvs = ale_py.AtariVectorEnv(\n    "{rom}", num_envs={envs}, '
+        "batch_size={batch}, num_threads={workers}\n)\nobs, info = envs.reset()  # Each "
+        'step serves info["env_id"].',
+    ),
+}
+
+
+def _highest(usual: Figure) -> Figure:
+    found = usual.run.of(type(usual.family), engine=usual.labels["engine"])
+    return max(reversed(found), key=lambda figure: figure.value)
+
+
+def _row(label: str, usual: Figure) -> tuple[str, ...]:
+    best = _highest(usual)
+    stated, gain = best.measurement, best.extra("gain")
+    how = "workers {workers}, envs {envs}, batch {batch}"
+    return (
+        label,
+        number(best.value),
+        interval(stated.low, stated.high),
+        how.format_map(stated.settings) if "batch" in stated.settings else "",
+        number(usual.value),
+        quantity(gain.value, gain.unit) if gain else "",
+    )
+
+
+def _table(rows: Sequence[Sequence[str]], unit: str) -> Table:
+    header = ("Interval", "Settings", "By rule of thumb", "Gain, taking turns")
+    return Table(("Engine", f"Highest {unit}", *header), rows, "lrrlrr")
+
+
+class _Engines(Family):
+    """Labels: `engine`, and `setting`, which is "usual" or "best"."""
+
+    noise = 0.06
+
+    def is_compared(self, figure: Figure) -> bool:
+        return True
+
+
+class MujocoEngines(_Engines):
+    name = "mujoco_engine"
+    title = MUJOCO
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        return {"mujoco", "envpool"}
+
+    def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
+        yield _table([_row(figure.name, figure) for figure in figures if figure.judged], "steps/s")
+
+
+class AtariEngines(_Engines):
+    name = "atari_engine"
+    title = "Atari throughput"
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        pooled = str(figure.labels.get("engine")).startswith("envpool")
+        return {"gymnasium", "envpool"} if pooled else {"gymnasium"}
+
+    def _ranked(self, run: Figures) -> list[Figure]:
+        usual = run.of(AtariEngines, setting="usual")
+        best = (_highest(f) for f in usual if f.is_sound and f.labels["engine"] in ENGINES)
+        return sorted(best, key=lambda figure: -figure.value)
+
+    def advice(self, run: Figures, generation: tuple[int, int]) -> Iterator[Advice]:
+        ranked = self._ranked(run)
+        if not ranked or "batch" not in (chosen := ranked[0].measurement.settings):
+            return
+        first, (label, template) = ranked[0], ENGINES[str(ranked[0].labels["engine"])]
+        answer = f"{label}, at {number(first.value)} frames/s."
+        for second in ranked[1:2]:
+            reaches = second.measurement.high or second.value
+            answer += f" {ENGINES[str(second.labels['engine'])][0]} " + (
+                "is level with it within the noise."
+                if (first.measurement.low or first.value) <= reaches
+                else f"reaches {second.value / first.value:.0%} of that."
+            )
+        game = str(first.result.parameters.get("env", "Pong"))
+        rom = "".join(f"_{c.lower()}" if c.isupper() else c for c in game).lstrip("_")
+        each = {k: chosen[k] // chosen.get("processes", 1) for k in ("workers", "envs", "batch")}
+        code = template.format(game=game, rom=rom, **each)
+        yield Advice(question="Which Atari engine?", answer=answer, code=code)
+
+    def step_rates(self, run: Figures) -> Mapping[str, float]:
+        frames = max((figure.value for figure in self._ranked(run)), default=0)
+        return {"Atari (4 frames a step)": frames / 4}
+
+    def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
+        usual = {str(figure.labels.get("engine")): figure for figure in figures if figure.judged}
+        labels = {name: name for name in usual} | {name: each[0] for name, each in ENGINES.items()}
+        rows = [_row(labels[engine], figure) for engine, figure in usual.items()]
+        for engine in ENGINES:
+            if engine not in usual and (result := record.benchmark(f"atari.{engine}")):
+                rows.append((labels[engine], "–", "", f"{result.status}: {result.reason}", "", ""))
+        yield _table(rows, "frames/s")
+        lines = [
+            Line(labels[engine], [p.x for p in curve.points], [p.y for p in curve.points])
+            for engine, figure in usual.items()
+            if (curve := figure.curve("sweep")) and len(curve.points) > 1
+        ]
+        if lines:
+            title = "Throughput over workers, by rule of thumb"
+            yield Chart(title, "workers", "frames/s", lines, doubling=True)
+        if "sample_factory" in usual:
+            yield Paragraph(
+                "Sample Factory's rate includes a minimal policy and its trajectory buffers; "
+                "the other rows take random actions."
+            )

@@ -1,0 +1,66 @@
+"""A card's way to the host under load: what is broken in it, and what is only built small."""
+
+from dataclasses import dataclass
+
+from rlperf_core.analysis.figures import Figure
+from rlperf_core.records.hardware import Gpu, Link
+
+FILLS = 0.55  # A copy at this share of a link is held back by that link.
+_OLDEST_HOST = 3  # A generation below this is no host's limit, even where the slot is unknown.
+
+
+@dataclass(frozen=True)
+class PciePath:
+    gpu: Gpu
+    rate: float
+    link: Link
+    bridge: Link | None  # Only if it is narrower than the link.
+    is_hidden: bool  # A virtual machine shows nothing above the card.
+
+    @classmethod
+    def of(cls, figure: Figure) -> "PciePath | None":
+        """A virtual machine, or a card that is not on PCIe, may state links that rates disprove."""
+        if not (gpu := figure.gpu):
+            return None
+        link, bridge = figure.conditions.link or gpu.pcie.under_load, gpu.pcie.bridge
+        if not link or figure.value > 1.05 * link.limit:
+            return None
+        is_real = bridge and figure.value / 1.05 <= bridge.limit < link.limit
+        is_hidden = figure.hardware.is_guest and not gpu.pcie.slot
+        return cls(gpu, figure.value, link, bridge if is_real else None, is_hidden)
+
+    @property
+    def narrowest(self) -> Link:
+        return self.bridge or self.link
+
+    @property
+    def is_full(self) -> bool:
+        return self.rate >= FILLS * self.narrowest.limit
+
+    def degradation(self) -> str | None:
+        """How it falls short of what both ends of a link allow."""
+        card, slot, lanes = self.gpu.pcie.max, self.gpu.pcie.slot, self.gpu.pcie.bridge_lanes
+        if card and slot:
+            best = Link(gen=min(card.gen, slot.gen), width=min(card.width, slot.width))
+            if self.link.gen < best.gen or self.link.width < best.width:
+                return f"under load it is {self.link}, but the card and its slot allow {best}"
+        # In an unknown slot, half the lanes or an older generation is how many hosts are built.
+        elif card and (
+            self.link.gen < min(card.gen, _OLDEST_HOST) or self.link.width * 4 <= card.width
+        ):
+            return f"under load it is {self.link}, and the card can do {card}"
+        if self.bridge and lanes and self.bridge.width < lanes:
+            return f"a hop above the slot runs on {self.bridge.width} of its {lanes} lanes"
+        return None
+
+    def built_with_less(self) -> str | None:
+        card, slot = self.gpu.pcie.max, self.gpu.pcie.slot
+        if self.bridge:
+            return (
+                f"a bridge above the slot is {self.bridge}, so copies to and from the host reach "
+                f"at most {self.bridge.limit:.1f} GB/s"
+            )
+        if card and self.link.limit < card.limit:
+            giver = "the slot" if slot else "the host"
+            return f"the card can do PCIe {card}, and {giver} gives it {self.link}"
+        return None

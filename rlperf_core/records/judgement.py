@@ -1,0 +1,75 @@
+"""What a run comes to. Whatever tells of a run reads this, so no two accounts can disagree."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
+
+from rlperf_core.records.run import EXIT_CODES, Change, Finding, Metric, Record, RunVerdict
+
+
+class Error(NamedTuple):
+    """A benchmark that could not do its work."""
+
+    benchmark: str
+    reason: str
+    log: str | None
+    again: bool  # It was the second measurement.
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: RunVerdict | None  # None for a stored run that was never judged.
+    metrics: Mapping[str, Metric]
+    findings: Sequence[Finding] = ()  # The gravest first.
+    errors: Sequence[Error] = ()
+    notes: Sequence[str] = ()  # What is no fault, but worth knowing.
+    analysis: Sequence[str] = ()
+    last_good: str | None = None
+    changes: Sequence[Change] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metrics", MappingProxyType(dict(self.metrics)))
+        for name in ("findings", "errors", "notes", "analysis", "changes"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    @classmethod
+    def of(cls, record: Record) -> "Judgement":
+        """The one that the record stores."""
+        return cls(
+            record.verdict,
+            record.metrics,
+            record.findings,
+            errors_of(record),
+            record.notes,
+            record.analysis,
+            record.last_good,
+            record.changes,
+        )
+
+    def store_in(self, record: Record) -> None:
+        record.verdict, record.last_good = self.verdict, self.last_good
+        record.metrics = deepcopy(dict(self.metrics))
+        for name in ("findings", "notes", "analysis", "changes"):
+            setattr(record, name, deepcopy(list(getattr(self, name))))
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict or "error"]
+
+    @property
+    def troubled(self) -> list[str]:
+        """The metrics that have a finding."""
+        return list(dict.fromkeys(name for finding in self.findings for name in finding.metrics))
+
+
+def errors_of(record: Record) -> list[Error]:
+    """A probe for a diagnosis may fail freely, and a fault in the hardware is a finding."""
+    repeats = [again for again in record.rechecks if record.benchmark(again.name)]
+    return [
+        Error(result.name, result.reason or "", result.log, again)
+        for again, results in ((False, record.benchmarks), (True, repeats))
+        for result in results
+        if result.status == "failed" and not result.fault
+    ]

@@ -33,7 +33,7 @@ class Home:
 
     def note(self, topic: str, machine: str) -> Path:
         """A file for a little state about one machine. Its name may hold any character."""
-        (self.root / topic).mkdir(exist_ok=True)
+        (self.root / topic).mkdir(parents=True, exist_ok=True)
         return self.root / topic / hashlib.sha256(machine.encode()).hexdigest()[:16]
 
     @property

@@ -4,14 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-import fake_nvml
 import pytest
 import torch
 
 import builders
+from contract import assert_contract
 from rlperf_core.benchmarks import devices
 from rlperf_core.benchmarks.catalogue import catalogue
-from rlperf_core.benchmarks.lowlevel.matmul import relative_error
 from rlperf_core.benchmarks.rl import ppo
 from rlperf_core.benchmarks.selection import select
 from rlperf_core.config.loading import load_settings
@@ -48,23 +47,12 @@ def small(benchmark):
     return benchmark.model_copy(update=changes)
 
 
-def cases(on_gpu):
-    chosen = (b for b in catalogue(HERE, "full") if (b.gpu is not None) == on_gpu)
-    return [pytest.param(small(b), id=b.name) for b in chosen]
+ON_THE_CPU = [
+    b for b in catalogue(Hardware(cpu=HERE.cpu), "full") if b.gpu is None and b.stage != "links"
+]
 
 
-def assert_contract(benchmark, result):
-    sampled = [figure for figure in result.measurements.values() if figure.samples]
-    assert sampled
-    assert all(name.startswith(benchmark.name) for name in [*result.measurements, *result.curves])
-    for figure in sampled:
-        assert 0 < figure.low <= figure.value <= figure.high
-        assert figure.unit == benchmark.unit
-        assert figure.stopped in ("stable", "time")
-    assert benchmark.summary()
-
-
-@pytest.mark.parametrize("benchmark", cases(on_gpu=False))
+@pytest.mark.parametrize("benchmark", list(map(small, ON_THE_CPU)), ids=lambda each: each.name)
 def test_every_cpu_benchmark_keeps_the_contract(benchmark, context):
     if reason := benchmark.skip_reason(context):
         pytest.skip(reason)
@@ -83,38 +71,6 @@ def test_every_cpu_benchmark_keeps_the_contract(benchmark, context):
         assert figures[benchmark.name].settings["processes"] == 2
     if benchmark.name == "rl.ppo.tuned.cpu":
         assert figures["rl.ppo.tuned.cpu.eval_return"].value >= 475
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not HERE.visible_gpus, reason="no NVIDIA GPU")
-@pytest.mark.parametrize("benchmark", cases(on_gpu=True))
-def test_every_gpu_benchmark_keeps_the_contract(benchmark, context):
-    result, log = attempt(benchmark, context, 240)
-    assert result.status == "ok", f"{result.reason}\n{log}"
-    assert_contract(benchmark, result)
-
-
-@pytest.mark.parametrize(
-    "benchmark", [c for c in cases(on_gpu=True) if c.id.startswith("gpu") and "during" not in c.id]
-)
-def test_low_level_gpu_code_runs_with_the_cpu_standing_in(benchmark, context, monkeypatch):
-    fake_nvml.install(monkeypatch, [fake_nvml.card(CurrPcieLinkGeneration=4)] * 16)
-    monkeypatch.setattr(devices, "open_device", lambda *_: torch.device("cpu"))
-    monkeypatch.setattr(type(benchmark), "sampling", lambda _, default: default)
-    meter = Meter(benchmark, context)
-    benchmark.measure(meter)
-    assert_contract(benchmark, meter.result)
-    if pinned := meter.result.measurements.get(f"{benchmark.name}.pinned"):
-        assert pinned.conditions.link == builders.link(4, 16)
-        assert pinned.samples[0].work == pytest.approx(16 * 16 * 2**20 / 1e9)
-
-
-def test_one_wrong_element_fails_the_product_check():
-    left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
-    product = left @ right
-    assert relative_error(left, right, product) < 5e-6
-    product[200, 17] += 5
-    assert relative_error(left, right, product) > 5e-5
 
 
 def test_speed_without_learning_does_not_count(context):
@@ -139,6 +95,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_not_a_cpu_run(context):
             "driver too old",
             "built for CUDA 13.0, but driver 580.1 supports only up to CUDA 12.8",
         ),
+        ("12.4", "Error 802: system not yet initialized", "nvidia-fabricmanager"),
         ("12.4", "no kernel image is available", "compute capability 12.0"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 from builders import gpu, link, run
 from driving import Machine
 from rlperf_core.hardware.discovery import discover, machine_name
+from rlperf_core.hardware.gpu import ask_driver
 from rlperf_core.records.summary import Summary
 from simulation.machines import H100, MACHINES, RTX_4090, machine
 
@@ -192,7 +193,7 @@ def test_no_driver_is_no_error_without_a_card_and_a_hung_one_is(simulate, tmp_pa
     simulate(machine(starting=None))
     assert discover(tmp_path).gpu_error is None
     simulate(machine(H100, call_seconds=600, call_sleeps=1))
-    assert "gave no answer in 0.5 s" in discover(tmp_path, seconds=0.5).gpu_error
+    assert "gave no answer in 0.5 s" in discover(tmp_path, readout=ask_driver(0.5)).gpu_error
 
 
 def test_the_machine_name_survives_software_and_link_changes_and_a_lost_gpu():

@@ -76,7 +76,7 @@ def test_healthy_oddities_raise_no_finding(values, gpus, state):
 @pytest.mark.parametrize(
     ("values", "gpus", "kind", "verdict"),
     [
-        ({PINNED: 13}, [gpu(load=(3, 16), slot=(5, 16))], "link", "warn"),
+        ({PINNED: 13}, [gpu(load=(3, 16), slot=(5, 16))], "link", "fail"),
         ({PINNED: 13}, [gpu(load=(5, 4))], "link", "warn"),
         ({PINNED: 25}, [gpu(load=(5, 8), slot=(5, 16))], "link", "warn"),
         ({FP32: 12}, [gpu()], "limit", "fail"),

@@ -45,7 +45,7 @@ class History:
     def baseline(self, metric: str, like: Entry) -> list[float]:
         """This machine's comparable, sound values since the latest decision on the metric."""
         # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
-        model = None if GPU_IN_NAME.search(metric) else like.gpu
+        model = None if GPU_IN_NAME.search(metric) or len(like.cards) > 1 else like.gpu
 
         def compares(entry: Entry) -> bool:
             same_cards = len(like.cards) < 2 or sorted(entry.cards) == sorted(like.cards)
@@ -82,6 +82,17 @@ class History:
     def is_accepted(self, metric: str) -> bool:
         entries = (run.entries.get(metric) for run in self.accepted_runs())
         return any(entry and not entry.void for entry in entries)
+
+    def has_accepted(self, kind: str, gpu: int) -> bool:
+        return any((kind, gpu) in run.card_findings for run in self.accepted_runs())
+
+    def accepted_limits(self, gpu: int) -> list[float]:
+        """Of power, in watts."""
+        name = next((card.name for card in self.cards if card.index == gpu), None)
+        cards = (card for run in self.accepted_runs() for card in run.cards)
+        return [
+            c.power_limit_w for c in cards if (c.index, c.name) == (gpu, name) and c.power_limit_w
+        ]
 
     def borrowed(self, metric: str, like: Entry, alike: Callable[[Card], bool]) -> list[float]:
         """Recent values from other machines, on any card of the same model that is `alike`."""

@@ -80,8 +80,13 @@ class Numbering:
             for cards in [tuple(map(self.number, entry.cards))]
             if self.foreign.isdisjoint(cards)
         }
-        cards_now = [card._replace(index=self.number(card.index)) for card in run.cards]
-        return run.model_copy(update={"entries": entries, "cards": cards_now})
+        numbers = {old: new for old, new in self.numbers.items() if new not in self.foreign}
+        renumbered = {
+            "entries": entries,
+            "cards": [card._replace(index=self.number(card.index)) for card in run.cards],
+            "card_findings": [(kind, numbers[n]) for kind, n in run.card_findings if n in numbers],
+        }
+        return run.model_copy(update=renumbered)
 
     def record(self, run: Record) -> Record:
         """For comparing: its GPUs and the names of its figures. The rest is as it was."""

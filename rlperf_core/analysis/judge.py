@@ -13,8 +13,8 @@ from rlperf_core.analysis.health import health_findings
 from rlperf_core.analysis.machine import machine_findings, machine_notes
 from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
 from rlperf_core.analysis.wording import count, quantity
-from rlperf_core.records.judgement import Judgement, errors_of
-from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
+from rlperf_core.records.judgement import Judgement, errors_of, verdict_of
+from rlperf_core.records.run import Finding, Metric, Record
 from rlperf_core.records.summary import Entry
 
 # Two healthy machines differ by more than two runs on one.
@@ -46,9 +46,11 @@ def judge(results: Record, history: History, policy: Policy) -> Judgement:
     again = as_measured_again(results)
     second = _weigh(policy.figures(again), history, policy)[1] if again else []
     metrics, findings = settled(results, metrics, findings, second)
+    lost = {name for found in findings if found.kind == "regression" for name in found.metrics}
     # Stable, so a fault of the machine leads the losses that it explains.
     findings = sorted(
-        [*machine_findings(run, history), *findings], key=lambda found: found.severity != "fail"
+        [*machine_findings(run, history, lost), *findings],
+        key=lambda found: found.severity != "fail",
     )
     errors = errors_of(results)
     return Judgement(
@@ -56,14 +58,8 @@ def judge(results: Record, history: History, policy: Policy) -> Judgement:
         metrics=_marked(metrics, findings, run),
         findings=findings,
         errors=errors,
-        notes=[*_notes(run, findings), *machine_notes(run, history)],
+        notes=[*_notes(run, findings), *machine_notes(results)],
     )
-
-
-def verdict_of(findings: Sequence[Finding], has_errors: bool = False) -> RunVerdict:
-    if any(finding.severity == "fail" for finding in findings):
-        return "fail"
-    return "error" if has_errors else "warn" if findings else "pass"
 
 
 def _notes(run: Figures, findings: Sequence[Finding]) -> Iterator[str]:
@@ -152,7 +148,7 @@ def _marked(metrics: Metrics, findings: Sequence[Finding], run: Figures) -> Metr
                 marks[name].setdefault("suspect", "the loss was not confirmed")
         for name, reason in finding.spoils.items():
             marks[name].setdefault("suspect", reason)
-            if finding.severity == "fail" and not finding.acceptable:
+            if finding.gpus and not finding.acceptable:
                 marks[name]["void"] = True
     for name, reason in _starved(findings, run):
         marks[name].setdefault("suspect", reason)

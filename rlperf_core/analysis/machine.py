@@ -1,24 +1,85 @@
 """Findings on the machine and its cards, rather than on a figure."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from rlperf_core.analysis.baseline import History
+from rlperf_core.analysis.card_health import speed
+from rlperf_core.analysis.card_health.examination import (
+    Examination,
+    examine,
+    is_accepted_limit,
+    not_checked,
+)
+from rlperf_core.analysis.card_health.subject import Card
 from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.wording import count, listing
+from rlperf_core.records.health import CardState
 from rlperf_core.records.run import Cause, Finding, Record
 
 
-def machine_findings(run: Figures, history: History) -> Iterator[Finding]:
-    """A card's finding makes every figure on that card suspect, unless it says which."""
-    for finding in [*_faults(run.record), *_missing(run.record, history)]:
-        if finding.gpus and not finding.spoils:
-            on_card = (f.name for f in run.judged if set(f.numbers) & set(finding.gpus))
-            finding.spoils = dict.fromkeys(on_card, finding.causes[0].title)
-        yield finding
+def machine_findings(run: Figures, history: History, lost: Collection[str]) -> Iterator[Finding]:
+    """`lost` are the metrics that have lost ground against their baselines."""
+    record = run.record
+    on_cards = [*_faults(record), *_under_load(run)]
+    on_cards += [finding for each in _examinations(record) for finding in each.findings]
+    seen = set()
+    for finding in sorted(on_cards, key=lambda found: found.severity != "fail"):
+        if (identity := (finding.kind, finding.benchmark, *finding.gpus)) in seen:
+            continue
+        seen.add(identity)
+        on_card = [figure.name for figure in run.judged if set(figure.numbers) & set(finding.gpus)]
+        reason = finding.message.partition(":")[0].partition(" (")[0].rstrip(".")
+        finding.spoils = dict.fromkeys(finding.spoils or on_card, reason)
+        if not _is_normal(finding, record, history, lost):
+            yield finding
+    yield from _missing(record, history)
 
 
-def machine_notes(run: Figures, history: History) -> Iterator[str]:
-    yield from ()
+def machine_notes(record: Record) -> Iterator[str]:
+    latest = {each.gpu: each for each in reversed(_examinations(record))}
+    cards = [latest[number] for number in sorted(latest)]
+    for each in cards:
+        yield from each.notes
+    yield from not_checked(cards)
+
+
+def _is_normal(finding: Finding, record: Record, history: History, lost: Collection[str]) -> bool:
+    """Someone accepted a run with the same, and the card is no worse off than it was then."""
+    if not finding.acceptable:
+        return False
+    number = finding.gpus[0]
+    if finding.kind == "power_limit":
+        return is_accepted_limit(finding, record.hardware, history.accepted_limits(number))
+    return history.has_accepted(finding.kind, number) and finding.spoils.keys().isdisjoint(lost)
+
+
+def _examinations(record: Record) -> list[Examination]:
+    """Those at the end of the run come first."""
+    if not (checkup := record.health):
+        return []
+    end = [_with_announced(state, record) for state in checkup.end]
+    return [
+        *examine(record.hardware, end, checkup.start, "during the run"),
+        *examine(record.hardware, checkup.start, checkup.previous, "since the last reading"),
+    ]
+
+
+def _with_announced(state: CardState, record: Record) -> CardState:
+    results = (r for r in [*record.benchmarks, *record.rechecks] if r.gpu == state.index)
+    codes = [code for result in results for code in result.telemetry.xids]
+    return state.model_copy(update={"announced": codes})
+
+
+def _under_load(run: Figures) -> Iterator[Finding]:
+    for gpu in run.record.hardware.gpus:
+        card, figures = Card(gpu, run.record.hardware), [f for f in run.judged if f.gpu is gpu]
+        seen = [figure.conditions for figure in figures]
+        yield from speed.held_back(
+            card, seen, [f.conditions for f in figures if f.family.loads_card]
+        )
+        for finding in speed.other_jobs(card, seen):
+            finding.spoils = {figure.name: "" for figure in figures if figure.conditions.gpu_others}
+            yield finding
 
 
 def _faults(record: Record) -> Iterator[Finding]:
@@ -28,7 +89,7 @@ def _faults(record: Record) -> Iterator[Finding]:
             yield Finding(
                 kind=fault.cause.kind,
                 severity="fail",
-                message=f"{fault.message} ({result.name}).",
+                message=f"{fault.message} ({result.name}): {fault.cause.evidence}.",
                 benchmark=result.name,
                 gpus=fault.gpus,
                 acceptable=False,
@@ -39,6 +100,8 @@ def _faults(record: Record) -> Iterator[Finding]:
 def _missing(record: Record, history: History) -> Iterator[Finding]:
     fullest, now = history.fullest(), len(record.hardware.gpus)
     if not fullest or now >= len(fullest.cards) or (record.hardware.gpu_error and not now):
+        return
+    if not any(result.gpus_used for result in record.benchmarks):
         return
     gone = [f"{card.name or 'GPU'} ({card.uuid})" for card in history.gone_since(fullest)]
     # Only a warning: a container or a job may simply have been given fewer.

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from rlperf_core.analysis.detector import assess
 from rlperf_core.analysis.diagnose import overall
-from rlperf_core.analysis.judge import Policy, assessed, verdict_of
+from rlperf_core.analysis.judge import Policy, assessed
+from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
 

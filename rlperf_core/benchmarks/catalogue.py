@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from rlperf_core.benchmarks.burn import Burn
 from rlperf_core.benchmarks.envs import gym_vector, pool
 from rlperf_core.benchmarks.envs.sample_factory_row import SampleFactory
+from rlperf_core.benchmarks.links import link_benchmarks
 from rlperf_core.benchmarks.lowlevel.disk import Disk
 from rlperf_core.benchmarks.lowlevel.matmul import Matmul
 from rlperf_core.benchmarks.lowlevel.memory import GpuMemory, HostMemory
@@ -25,6 +27,9 @@ def catalogue(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
     # A GPU that is absent or unusable is still listed, so that the record says why nothing ran.
     gpus = [gpu for gpu in hardware.gpus if gpu.visible] or [Gpu(index=0)]
     first = (hardware.visible_gpus or gpus)[0]
+    if profile == "burn":
+        yield from (Burn(name=f"gpu{g.index}.burn", gpu=g.index, size=_side(g)) for g in gpus)
+        return
     for gpu in gpus:
         yield from _gpu(gpu)
     yield Matmul(name="cpu.matmul", size=1536, threads=0)
@@ -34,6 +39,7 @@ def catalogue(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
     yield ActorCritic(name="rl.actor_critic.cuda", gpu=first.index)
     yield ActorCritic(name="rl.actor_critic.cpu")
     if profile != "quick":
+        yield from link_benchmarks(hardware)
         yield from _rl(first, hardware, profile == "full")
         yield from _mujoco(profile == "full")
         yield from _atari(profile == "full")
@@ -46,11 +52,14 @@ def _fitted(largest: int, gpu: Gpu, share: float) -> int:
     return largest
 
 
+def _side(gpu: Gpu) -> int:
+    """Three FP32 matrices of 8192² take 768 MiB."""
+    return 8192 if _fitted(768, gpu, 0.25) == 768 else 4096
+
+
 def _gpu(gpu: Gpu) -> Iterator[Benchmark]:
     name, index = f"gpu{gpu.index}", gpu.index
-    # Three FP32 matrices of 8192² take 768 MiB.
-    size = 8192 if _fitted(768, gpu, 0.25) == 768 else 4096
-    yield Matmul(name=f"{name}.matmul", gpu=index, size=size)
+    yield Matmul(name=f"{name}.matmul", gpu=index, size=_side(gpu))
     yield Transfer(name=f"{name}.h2d", gpu=index, mebibytes=_fitted(512, gpu, 0.15))
     yield Transfer(
         name=f"{name}.d2h", gpu=index, mebibytes=_fitted(512, gpu, 0.15), direction="d2h"

@@ -1,9 +1,11 @@
 """Getting a torch device that is proven to work, and timing work on it."""
 
+import re
 from collections.abc import Callable
 
 import torch
 
+from rlperf_core.analysis.card_health.connections import FABRIC_MANAGER
 from rlperf_core.harness.benchmark import Benchmark, Context, UnusableDevice
 from rlperf_core.harness.sampling import Timer, wall_timer
 from rlperf_core.records.hardware import Gpu
@@ -13,22 +15,30 @@ def open_device(benchmark: Benchmark, context: Context) -> torch.device:
     """Seed torch and set its threads. A GPU benchmark gets its GPU or an error, never the CPU."""
     torch.set_num_threads(benchmark.thread_count(context))
     torch.manual_seed(benchmark.seed)
-    gpu = context.hardware.gpu(benchmark.gpu)
-    if gpu is None:
+    if benchmark.gpu is None or context.hardware.gpu(benchmark.gpu) is None:
         return torch.device("cpu")
+    open_gpu(benchmark.gpu, 0, context)
+    return torch.device("cuda")
+
+
+def open_gpu(number: int, position: int, context: Context) -> torch.device:
+    """`position` is its place among the GPUs that the benchmark needs."""
+    gpu, device = context.hardware.gpu(number) or Gpu(index=number), torch.device("cuda", position)
     try:
         # Only a launch proves it: is_available() is true for a card that torch has no kernels for.
-        torch.ones(8, device="cuda").sum().item()
+        torch.ones(8, device=device).sum().item()
     except (RuntimeError, AssertionError) as error:
         if "out of memory" in str(error):
             raise
         raise UnusableDevice(mismatch(gpu, torch.__version__, torch.version.cuda, error)) from error
-    return torch.device("cuda")
+    return device
 
 
 def mismatch(gpu: Gpu, version: str, built_for: str | None, error: Exception) -> str:
     """Why this torch cannot run on this GPU."""
     mend = "Install a matching torch, or keep the machine's own with RLPERF_KEEP_TORCH=1"
+    if re.search(r"\b802\b|system not yet initialized", str(error)):
+        return f"CUDA error 802: the GPUs' NVLink fabric is not ready. {FABRIC_MANAGER}"
     if built_for is None:
         return f"{gpu.name} is present, but torch {version} is a CPU-only build. {mend}"
     # A driver runs any CUDA of its own major version or an older one.

@@ -49,7 +49,7 @@ def matches(name: str, pattern: str) -> bool:
 def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
     """In running order. A pattern or parameter that fits nothing is an error."""
     offered = _offered(settings, hardware, settings.profile)
-    everything = {b.name for b in [*offered, *_offered(settings, hardware, "full")]}
+    everything = {benchmark.name for benchmark in offered} | _all_names(settings, hardware)
     for option in ("only", "skip", "benchmarks"):
         for pattern in getattr(settings, option):
             if not any(matches(name, pattern) for name in everything):
@@ -63,18 +63,23 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
     if not chosen:
         raise UsageError(
             f"--only and --skip leave nothing to run in the {settings.profile} profile. "
-            "`rlperf list --profile full` shows every benchmark."
+            "`rlperf list --profile full` shows every benchmark but those of --profile burn."
         )
     return sorted(chosen, key=lambda benchmark: STAGES.index(stage_of(benchmark)))
 
 
 def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:
     """Notes on globs that can fit no metric. They are no error: `check` may use them on a table."""
-    names = {benchmark.name for benchmark in _offered(settings, hardware, "full")}
+    names = _all_names(settings, hardware)
     for glob in settings.thresholds:
         start = re.split(r"[*?[]", glob)[0]
         if not any(name.startswith(start) or start.startswith(f"{name}.") for name in names):
             yield _no_match("thresholds", glob, names)
+
+
+def _all_names(settings: Settings, hardware: Hardware) -> set[str]:
+    offered = [*_offered(settings, hardware, "full"), *_offered(settings, hardware, "burn")]
+    return {benchmark.name for benchmark in offered}
 
 
 def _no_match(option: str, pattern: str, names: set[str]) -> str:
@@ -83,6 +88,9 @@ def _no_match(option: str, pattern: str, names: set[str]) -> str:
 
 
 def _offered(settings: Settings, hardware: Hardware, profile: Profile) -> list[Benchmark]:
+    if profile == "burn":  # Nothing else runs in it, and it lasts as long as the budget.
+        lasting = {"seconds": settings.budget} if settings.budget else {}
+        return [benchmark.model_copy(update=lasting) for benchmark in catalogue(hardware, profile)]
     offered = [*catalogue(hardware, profile), *_plugins(hardware, profile)]
     if settings.expect.network_url:
         offered.append(Download(name="network.download", url=settings.expect.network_url))

@@ -25,6 +25,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "measure": running.measure,
+    "health": machine.health,
     "hardware": machine.hardware,
     "list": machine.list_benchmarks,
     "doctor": machine.doctor,

@@ -118,8 +118,12 @@ def _decide(
     )
     records.save(record)
     start = f"run {record.id}" if kind == "accept" else "its next run"
+    said = [f"The baseline of {record.machine} now starts at {start}."]
+    faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
+    if kind == "accept" and faults:
+        said += ["This cannot be accepted, and that card's figures are no baseline:", *faults]
     emit(
-        [Paragraph(f"The baseline of {record.machine} now starts at {start}.")],
+        map(Paragraph, said),
         json,
         {"run": record.id, **decision.model_dump()},
     )

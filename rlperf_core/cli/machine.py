@@ -1,4 +1,4 @@
-"""Commands about this machine: hardware, list, doctor and setup."""
+"""Commands about this machine: hardware, health, list, doctor and setup."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +26,26 @@ def hardware(
         raise UsageError(f"{sysroot} has no proc/ or sys/. Give the folder that holds them.")
     found = discover(Home.locate(home).root, (sysroot or Path("/")).resolve())
     emit([hardware_table(found)], json, found)
+
+
+def health(
+    config: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Check each GPU's errors, links and slowdowns, with no load. The first line is the reason."""
+    from rlperf_core.cli import output
+    from rlperf_core.document import Paragraph
+    from rlperf_core.pipeline.health import check_health
+    from rlperf_core.records.run import EXIT_CODES
+    from rlperf_core.reports.health import health_report, reason_line
+
+    output.check_writable(json)
+    found = check_health(Home.locate(home))
+    first = Paragraph("", reason_line(found.verdict, found.reason), found.verdict)
+    rest = health_report(found.findings, found.errors, found.notes, found.cards)
+    output.emit([first, *rest], json, found)
+    raise typer.Exit(EXIT_CODES[found.verdict])
 
 
 def list_benchmarks(

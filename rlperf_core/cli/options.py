@@ -22,7 +22,8 @@ Set = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Set any configuration key. Repeats."),
 ]
 Profile = Annotated[
-    str | None, Option("--profile", metavar="NAME", help="quick, standard (the default) or full.")
+    str | None,
+    Option("--profile", metavar="NAME", help="quick, standard (the default), full or burn."),
 ]
 Only = Annotated[
     list[str] | None, Option("--only", metavar="GLOB", help="Run only these benchmarks. Repeats.")

@@ -23,7 +23,11 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
             bool, typer.Option("--fail-fast", help="Stop after a confirmed bandwidth failure.")
         ] = False,
         budget: Annotated[
-            str | None, typer.Option(metavar="TIME", help="Fit the run into this time, such as 3m.")
+            str | None,
+            typer.Option(
+                metavar="TIME",
+                help="Fit the run into this time, such as 3m. A burn lasts this long.",
+            ),
         ] = None,
         price: Annotated[
             float | None,

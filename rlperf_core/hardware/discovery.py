@@ -7,11 +7,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rlperf_core import __version__
 from rlperf_core.hardware import host
 from rlperf_core.hardware.cpu import read_cpu
-from rlperf_core.hardware.gpu import PATIENCE, read_gpus
+from rlperf_core.hardware.gpu import read_gpus
 from rlperf_core.hardware.sysroot import Sysroot
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.summary import Summary, host_signature
@@ -24,10 +25,10 @@ _LIBRARIES = (
 _NAME_NOISE = re.compile(r"\((r|tm)\)|@.*|\b(nvidia|geforce|cpu|processor|\d+-core|\d+th gen)\b")
 
 
-def discover(home: Path, root: Path = Path("/"), seconds: float = PATIENCE) -> Hardware:
-    """`seconds` is how long the GPUs' driver may take to answer."""
+def discover(home: Path, root: Path = Path("/"), readout: dict[str, Any] | None = None) -> Hardware:
+    """`readout` is the driver's answer, if it has been asked already."""
     system = Sysroot(root)
-    gpus, gpu_error = read_gpus(system, seconds)
+    gpus, gpu_error = read_gpus(system, readout)
     return Hardware(
         cpu=read_cpu(system),
         memory=host.read_memory(system),

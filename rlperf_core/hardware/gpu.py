@@ -18,11 +18,11 @@ _WITHOUT_GPU = "To measure without it, set CUDA_VISIBLE_DEVICES to an empty stri
 _IF_RENTED = "If the machine is rented, tell the provider."
 
 
-def read_gpus(system: Sysroot, seconds: float = PATIENCE) -> tuple[list[Gpu], str | None]:
+def read_gpus(system: Sysroot, readout: dict[str, Any] | None) -> tuple[list[Gpu], str | None]:
     """Every GPU, and why one that is present and wanted cannot be used."""
     on_bus = pcie.nvidia_bus_ids(system)
     if system.live:
-        gpus, problem = interpret(ask_driver(seconds), on_bus)
+        gpus, problem = _interpret(readout or ask_driver(PATIENCE), on_bus)
     else:
         gpus, problem = [Gpu(index=at, bus_id=bus_id) for at, bus_id in enumerate(on_bus)], None
     for gpu in gpus:
@@ -45,7 +45,7 @@ def ask_driver(seconds: float, *arguments: str) -> dict[str, Any]:
     return dict(json.loads(output))
 
 
-def interpret(readout: dict[str, Any], on_bus: list[str]) -> tuple[list[Gpu], str | None]:
+def _interpret(readout: dict[str, Any], on_bus: list[str]) -> tuple[list[Gpu], str | None]:
     cards = readout.get("cards", [])
     gpus = [_describe(card, position, cards) for position, card in enumerate(cards)]
     problems = (gpu.problem for gpu in gpus if gpu.visible and gpu.problem)
@@ -108,7 +108,7 @@ def _some_uuid_is_unmet(cards: list[dict[str, Any]]) -> bool:
 def _describe(card: dict[str, Any], position: int, cards: list[dict[str, Any]]) -> Gpu:
     """`position` counts only the GPUs that this process may open, as CUDA's numbers do."""
     gpu = Gpu.model_validate(card["facts"])
-    gpu.visible = _is_wanted(position, gpu.uuid)
+    gpu.visible, gpu.partitioned = _is_wanted(position, gpu.uuid), card["slices"] is not None
     if card["refusal"]:
         gpu.problem = unreachable(gpu.index, card["refusal"])
         # A lost card cannot say its UUID, so it may be the one that was asked for.
@@ -127,12 +127,16 @@ def _describe(card: dict[str, Any], position: int, cards: list[dict[str, Any]]) 
     return gpu
 
 
+def lost_card(index: int) -> str:
+    return (
+        f"gpu{index} is lost: it has fallen off the bus. Reboot; if it happens again, check its "
+        f"power cables, seating and cooling. {_IF_RENTED}"
+    )
+
+
 def unreachable(index: int, refusal: dict[str, Any]) -> str:
     if refusal["error"] == pynvml.NVML_ERROR_GPU_IS_LOST:
-        return (
-            f"gpu{index} is lost: it has fallen off the bus. Reboot; if it happens again, check "
-            f"its power cables, seating and cooling. {_IF_RENTED}"
-        )
+        return lost_card(index)
     if refusal["error"] == pynvml.NVML_ERROR_RESET_REQUIRED:
         return (
             f"gpu{index} needs a reset before it can work. End its jobs and run nvidia-smi -i "

@@ -1,6 +1,6 @@
 """Asking NVML. Any answer may be missing on a healthy card."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,13 +8,19 @@ import pynvml
 
 # An older driver lacks newer calls, and some drivers give names that are not text.
 _NO_ANSWER = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
+FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+NVSWITCH = pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+_MOST_NVLINKS = 36
+_FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
-def ask(query: str, *arguments: object) -> Any:
+def ask(query: str, *arguments: object, on_fatal: Callable[[Any], object] = repr) -> Any:
     """NVML's answer to `nvml<query>`, or None where the card or the driver has none."""
     try:
         return getattr(pynvml, f"nvml{query}")(*arguments)
-    except _NO_ANSWER:
+    except _NO_ANSWER as error:
+        if getattr(error, "value", None) in FATAL:
+            on_fatal(error)
         return None
 
 
@@ -48,3 +54,25 @@ def clock_reasons(handle: Any) -> int | None:
 
 def watts(milliwatts: int | None) -> float | None:
     return milliwatts / 1000 if milliwatts else None
+
+
+def bus_id(address: Any) -> str | None:
+    return f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.0" if address else None
+
+
+def values_of(fields: Iterable[Any] | None) -> list[int]:
+    """Those of an answer to DeviceGetFieldValues that the card has."""
+    known = (f for f in fields or () if not f.nvmlReturn and f.valueType < len(_FIELD_TYPES))
+    return [int(getattr(field.value, _FIELD_TYPES[field.valueType])) for field in known]
+
+
+def nvlink_states(handle: Any) -> dict[int, bool]:
+    """Whether each link that the card has is up. One that sleeps to save power is."""
+    states = {}
+    for link in range(_MOST_NVLINKS):
+        if (state := ask("DeviceGetNvLinkState", handle, link)) is not None:
+            finer = [] if state else [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link)]
+            states[link] = bool(state) or any(values_of(ask("DeviceGetFieldValues", handle, finer)))
+        elif not states:
+            break
+    return states

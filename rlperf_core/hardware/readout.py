@@ -1,19 +1,20 @@
-"""What the driver says of every card, as JSON: `python -m rlperf_core.hardware.readout`.
+"""What the driver says of every card, as JSON: `python -m rlperf_core.hardware.readout [--state]`.
 
 It is a process of its own because a call into a sick driver may never return, and cannot be
 interrupted. It imports little, since it starts several times in a run.
 """
 
 import json
+import sys
 from typing import Any
 
 import pynvml
 
-from rlperf_core.hardware.nvml import ask, link_of, watts
+from rlperf_core.hardware.card_state import read_states
+from rlperf_core.hardware.nvml import FATAL, ask, bus_id, link_of, watts
 
 Facts = dict[str, Any]
 
-_FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _IN_A_GUEST = (
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
@@ -35,7 +36,7 @@ def _open(index: int) -> tuple[Any, Facts | None]:
         try:
             query(handle)
         except pynvml.NVMLError as error:
-            if error.value in _FATAL:
+            if error.value in FATAL:
                 return handle, _refusal(error)
     return handle, None
 
@@ -58,17 +59,13 @@ def _slices(handle: Any) -> list[Facts] | None:
     return [_identity(part) for part in parts if part is not None]
 
 
-def _bus_id(address: Any) -> str | None:
-    return f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.0" if address else None
-
-
 def _facts(handle: Any) -> Facts:
     cuda = ask("SystemGetCudaDriverVersion")
     capability = ask("DeviceGetCudaComputeCapability", handle)
     mode = ask("DeviceGetComputeMode", handle)
     virtualization = ask("DeviceGetVirtualizationMode", handle)
     return _identity(handle) | {
-        "bus_id": _bus_id(ask("DeviceGetPciInfo", handle)),
+        "bus_id": bus_id(ask("DeviceGetPciInfo", handle)),
         "driver": ask("SystemGetDriverVersion"),
         "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         "capability": ".".join(map(str, capability)) if capability else None,
@@ -82,13 +79,14 @@ def _facts(handle: Any) -> Facts:
     }
 
 
-def read() -> Facts:
+def read(with_state: bool) -> Facts:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return {"refusal": _refusal(error)}
-    cards = []
+    cards: list[Facts] = []
+    handles = {}
     for index in range(count):
         handle, refusal = _open(index)
         if refusal and refusal["error"] == pynvml.NVML_ERROR_NO_PERMISSION:
@@ -96,8 +94,12 @@ def read() -> Facts:
         facts = {} if handle is None else _facts(handle)
         slices = None if refusal else _slices(handle)
         cards.append({"facts": {"index": index, **facts}, "refusal": refusal, "slices": slices})
+        if with_state and not refusal:
+            handles[len(cards) - 1] = handle
+    for at, (state, fatal) in zip(handles, read_states(list(handles.values())), strict=True):
+        cards[at] |= {"state": state, "refusal": fatal and _refusal(fatal)}
     return {"cards": cards}
 
 
 if __name__ == "__main__":
-    print(json.dumps(read()))
+    print(json.dumps(read("--state" in sys.argv)))

@@ -12,11 +12,12 @@ from typing import Any
 
 import pynvml
 
-from rlperf_core.hardware import cgroups, gpu_jobs
+from rlperf_core.hardware import cgroups, gpu_jobs, xids
 from rlperf_core.hardware.load import Counters
 from rlperf_core.hardware.nvml import ask, clock_reasons, link_of, nvml_handle, watts
 from rlperf_core.hardware.sysroot import Sysroot
 from rlperf_core.records.hardware import Gpu
+from rlperf_core.records.health import SLOWDOWNS
 from rlperf_core.records.results import Conditions, Measurement, Telemetry
 
 Row = dict[str, float | None]
@@ -130,10 +131,13 @@ class Recorder:
 
         state = figure.conditions = figure.conditions or Conditions()
         state.sm_mhz, state.power_w = typical("sm_mhz"), typical("power_w")
+        state.memory_mhz = typical("memory_mhz")
         state.temperature_c = max(self._during("temperature_c", window), default=None)
         replays = self._during("replays", window, around=True)
         state.replays = int(replays[-1] - replays[0]) if replays else None
         masks = [int(mask) for mask in self._during("throttle_mask", window)]
+        counts = {name: sum(bool(mask & bit) for mask in masks) for name, bit in SLOWDOWNS.items()}
+        state.readings, state.slowdowns = len(masks), {name: n for name, n in counts.items() if n}
         state.throttles = sorted(
             {
                 name
@@ -154,7 +158,8 @@ def recording(cpus: Collection[int], gpu: Gpu | None) -> Iterator[Recorder]:
         thread = threading.Thread(target=recorder.run, daemon=True)
         thread.start()
         try:
-            yield recorder
+            with xids.announced(handle) as recorder.telemetry.xids:
+                yield recorder
         finally:
             recorder.stop()
             thread.join(5)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import median
 
 from rlperf_core.hardware.load import LoadWatch
@@ -86,12 +86,17 @@ class Meter:
             return median(sample.rate for sample in sampler.sample()[0])
 
     def add(self, suffix: str, item: Measurement | Curve) -> None:
-        name = f"{self._benchmark.name}.{suffix}".rstrip(".")
-        if isinstance(item, Curve):
-            self.result.curves[name] = item
-        else:
-            self._describe(item, suffix)
-            self.result.measurements[name] = item
+        self.add_all({suffix: item})
+
+    def add_all(self, items: Mapping[str, Measurement | Curve]) -> None:
+        """They are saved together, so an interruption keeps all of them or none."""
+        for suffix, item in items.items():
+            name = f"{self._benchmark.name}.{suffix}".rstrip(".")
+            if isinstance(item, Curve):
+                self.result.curves[name] = item
+            else:
+                self._describe(item, suffix)
+                self.result.measurements[name] = item
         self._save(self.result)
 
     def _describe(self, figure: Measurement, suffix: str) -> None:

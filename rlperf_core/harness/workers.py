@@ -14,6 +14,8 @@ from rlperf_core.harness.child import describe, reraise
 from rlperf_core.harness.supervisor import death
 from rlperf_core.records.results import Failure
 
+_GRACE = 2.0
+
 
 class Silent(Exception):
     """Some workers gave no reply by the deadline."""
@@ -33,21 +35,27 @@ class Workers:
     def __init__(self) -> None:
         self.pids: list[int] = []
         self._pipes: list[Connection] = []
+        self._names: list[str] = []
         self._ended: set[int] = set()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        running = set(self.pids) - self._ended
+    def __exit__(self, error: object, *_: object) -> None:
+        """Workers that did well get a moment to clean up and leave."""
+        for pipe in self._pipes:
+            pipe.close()
+        running, deadline = set(self.pids) - self._ended, time.monotonic() + _GRACE * (not error)
+        while running and time.monotonic() < deadline:
+            running = {pid for pid in running if not os.waitpid(pid, os.WNOHANG)[0]}
+            time.sleep(0.005)
         for pid in running:
             os.kill(pid, signal.SIGKILL)
         for pid in running:
             os.waitpid(pid, 0)
-        for pipe in self._pipes:
-            pipe.close()
 
-    def start(self, serve: Callable[[Connection], object]) -> None:
+    def start(self, serve: Callable[[Connection], object], name: str = "a worker") -> None:
+        self._names.append(name)
         ours, theirs = Pipe()
         self._pipes.append(ours)
         if pid := os.fork():
@@ -82,6 +90,8 @@ class Workers:
             for pipe in [pipe for pipe in waiting if pipe in ready]:
                 at = waiting.pop(pipe)
                 found[at] = self._reply(at)
+            # A death comes first, since it makes those that worked with it fail too.
+            for at in sorted(found, key=lambda at: self.pids[at] not in self._ended):
                 if isinstance(found[at], Failure):
                     reraise(found[at])
         return [found[at] for at in sorted(found)]
@@ -91,4 +101,5 @@ class Workers:
             return self._pipes[at].recv()
         except (EOFError, ConnectionError):
             self._ended.add(self.pids[at])
-            return death(os.waitstatus_to_exitcode(os.waitpid(self.pids[at], 0)[1]))
+            failure = death(os.waitstatus_to_exitcode(os.waitpid(self.pids[at], 0)[1]))
+            return failure.model_copy(update={"message": f"{self._names[at]}: {failure.message}"})

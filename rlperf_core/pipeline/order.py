@@ -40,6 +40,7 @@ class Stage:
 STEPS: tuple[Step | Stage, ...] = (
     Step("discover", steps.discover),
     Step("fetch history", steps.fetch_history, needs_mlflow=True),
+    Step("health", steps.read_health),
     Stage("lowlevel", "Low level", gated=True),
     Stage("links", "Links", gated=True),
     Stage("burn", "Burn-in"),
@@ -48,6 +49,7 @@ STEPS: tuple[Step | Stage, ...] = (
     Stage("atari", "Atari"),
     Stage("custom", "Custom"),
     Step("confirm", measuring.confirm),
+    Step("health again", steps.read_health),
     Step("judge", steps.judge),
     Step("diagnose", steps.conclude),
     Step("report", steps.report),

@@ -1,17 +1,22 @@
 """The steps before and after measuring."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from rlperf_core.analysis.advice import advise
 from rlperf_core.analysis.diagnose import diagnose
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware import discovery
+from rlperf_core.hardware.checkup import read_cards
+from rlperf_core.hardware.gpu import PATIENCE, lost_card
 from rlperf_core.pipeline.plan import Plan
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner, Setback
+from rlperf_core.records.hardware import Gpu
+from rlperf_core.records.health import CardState, Checkup
 from rlperf_core.records.run import now
 from rlperf_core.reports.files import write_reports
-from rlperf_core.store import tracking
+from rlperf_core.store import readings, tracking
 
 
 def discover(run: Run, runner: Runner) -> None:
@@ -42,6 +47,35 @@ def fetch_history(run: Run, runner: Runner) -> None:
         )
     except RlperfError as error:
         run.services.progress.note(f"{error} It is judged by the home's history.")
+
+
+def read_health(run: Run, runner: Runner) -> None:
+    """The cards that the run uses, before it and after. A resumed run keeps its first reading."""
+    used = {number for benchmark in run.plan.runnable for number in benchmark.needed_gpus()}
+    if not used:
+        return
+    home, checkup = run.services.home, run.record.health or Checkup()
+    hardware, found = read_cards(home.root, PATIENCE)
+    run.record.health = checkup
+    checkup.problem = None if found else hardware.gpu_error or "The driver lists no GPU any more."
+    if checkup.problem:
+        raise Setback(checkup.problem, retryable=False)
+    states = [_state_of(gpu, found) for gpu in run.record.hardware.gpus if gpu.index in used]
+    earlier = readings.last_readings(home, states)
+    with suppress(OSError):  # Saving the record says what is wrong with the home.
+        readings.keep_readings(home, states, earlier)
+    if checkup.start:
+        checkup.end = states
+    else:
+        checkup.previous, checkup.start = earlier, states
+    run.save()
+
+
+def _state_of(gpu: Gpu, found: Sequence[CardState]) -> CardState:
+    """When a card drops out of the driver's list, the later ones move up."""
+    same = (s for s in found if (s.uuid == gpu.uuid if s.uuid else s.index == gpu.index))
+    lost = CardState(index=gpu.index, uuid=gpu.uuid, at=now(), problem=lost_card(gpu.index))
+    return next(same, lost).model_copy(update={"index": gpu.index})
 
 
 def judge(run: Run, runner: Runner) -> None:

@@ -61,6 +61,10 @@ class System(Model):
     kernel: str | None = None
     hostname: str | None = None
 
+    @property
+    def is_wsl(self) -> bool:
+        return "microsoft" in (self.kernel or "").lower()
+
 
 class Link(Model):
     """A PCIe link."""
@@ -106,6 +110,7 @@ class Gpu(Model):
     uuid: str | None = None
     bus_id: str | None = None
     visible: bool = True
+    partitioned: bool = False  # It is in MIG mode.
     mig_uuid: str | None = None
     mig_name: str | None = None
     vram_gb: float | None = None
@@ -149,4 +154,4 @@ class Hardware(Model):
     def is_guest(self) -> bool:
         """Whether it is a virtual machine on someone's host. WSL is the user's own computer."""
         virtual = self.cpu.virtual or any(gpu.in_guest for gpu in self.gpus)
-        return virtual and "microsoft" not in (self.os.kernel or "").lower()
+        return virtual and not self.os.is_wsl

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from rlperf_core.records.run import EXIT_CODES, Change, Finding, Metric, Record, RunVerdict
 
+HEALTH = "health"  # In place of a benchmark's name.
+
 
 class Error(NamedTuple):
     """A benchmark that could not do its work."""
@@ -64,10 +66,17 @@ class Judgement:
         return list(dict.fromkeys(name for finding in self.findings for name in finding.metrics))
 
 
+def verdict_of(findings: Sequence[Finding], has_errors: bool = False) -> RunVerdict:
+    if any(finding.severity == "fail" for finding in findings):
+        return "fail"
+    return "error" if has_errors else "warn" if findings else "pass"
+
+
 def errors_of(record: Record) -> list[Error]:
     """A probe for a diagnosis may fail freely, and a fault in the hardware is a finding."""
     repeats = [again for again in record.rechecks if record.benchmark(again.name)]
-    return [
+    unread = record.health and record.health.problem
+    return ([Error(HEALTH, unread, None, False)] if unread else []) + [
         Error(result.name, result.reason or "", result.log, again)
         for again, results in ((False, record.benchmarks), (True, repeats))
         for result in results

@@ -42,7 +42,10 @@ class Conditions(Model):
     sm_mhz: float | None = None
     temperature_c: float | None = None
     power_w: float | None = None
+    memory_mhz: float | None = None
     throttles: list[str] = []
+    readings: int | None = None  # Of the reasons for holding the clocks back.
+    slowdowns: dict[str, int] = {}  # In how many of them each reason was given.
     replays: int | None = None
     gpu_others: list[str] = []
     idle_pcie_gb_s: float | None = None  # Traffic on the link before the benchmark began.
@@ -112,6 +115,7 @@ class Telemetry(Model):
     seconds: list[float] = []
     series: dict[str, list[float | None]] = {}
     cost: float | None = None  # Share of one CPU that sampling took.
+    xids: list[int] = []  # Those that NVML announced meanwhile.
 
 
 class BenchmarkResult(Model):

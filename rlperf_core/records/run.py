@@ -8,6 +8,7 @@ from pydantic import Field
 
 from rlperf_core.records.base import Model
 from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.health import Checkup
 from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
 from rlperf_core.records.results import Cause as Cause
 
@@ -125,6 +126,7 @@ class Record(Model):
     settings: dict[str, Any] = {}
     hardware: Hardware = Field(default_factory=Hardware)
     software: dict[str, str] = {}
+    health: Checkup | None = None
     benchmarks: list[BenchmarkResult] = []
     rechecks: list[BenchmarkResult] = []  # Second measurements, and experiments for a diagnosis.
     metrics: dict[str, Metric] = {}

@@ -37,14 +37,15 @@ def _cases(record: Record, judgement: Judgement) -> Iterator[TestCase]:
             findings = [finding for finding in judgement.findings if name in finding.metrics]
             value = quantity(metric.value, metric.unit)
             yield _case(result.stage, name, findings, value, result.seconds / len(judged))
-        for error in (error for error in judgement.errors if error.benchmark == result.name):
-            case = _case(result.stage, result.name + " (again)" * error.again)
-            case.result = [Error(printable(error.reason))]
-            yield case
         if result.status == "skipped":
             case = _case(result.stage, result.name)
             case.result = [Skipped(printable(result.reason or ""))]
             yield case
+    for error in judgement.errors:
+        stage = found.stage if (found := record.benchmark(error.benchmark)) else "machine"
+        case = _case(stage, error.benchmark + " (again)" * error.again)
+        case.result = [Error(printable(error.reason))]
+        yield case
     for finding in judgement.findings:
         if not finding.metrics:
             yield _case("machine", finding.message.partition(":")[0], [finding])

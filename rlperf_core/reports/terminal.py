@@ -30,7 +30,10 @@ def show(blocks: Iterable[Block], console: Console) -> None:
             case Heading(text):
                 console.print(f"\n{printable(text)}", style="bold underline")
             case Paragraph(text, lead, tone):
-                start = (f"{printable(lead)} " if lead else "", f"bold {_STYLES.get(tone, '')}")
+                start = (
+                    printable(lead) + " " * bool(lead and text),
+                    f"bold {_STYLES.get(tone, '')}",
+                )
                 console.print(Text.assemble(start, printable(text)), soft_wrap=True)
             case Bullets(items):
                 for item in items:

@@ -16,7 +16,7 @@ def _on_findings(findings: Sequence[Finding]) -> str:
     """The gravest come first, and among those a fault of the machine."""
     gravest = [finding for finding in findings if finding.severity == findings[0].severity]
     names = list(dict.fromkeys(name for finding in gravest for name in finding.metrics))
-    if not names or (not gravest[0].metrics and gravest[0].gpus):
+    if not names or (not gravest[0].metrics and not gravest[0].acceptable) or gravest[0].gpus:
         return gravest[0].message
     causes = (
         f"; the likeliest cause is {f.causes[0].title}" for f in gravest if f.causes and f.metrics
@@ -63,23 +63,27 @@ def headline(record: Record) -> str:
     )
 
 
-def _findings(findings: Sequence[Finding]) -> Iterator[Block]:
+def _subjects(finding: Finding) -> list[str]:
+    return finding.metrics or [f"gpu{number}" for number in finding.gpus]
+
+
+def _findings(findings: Sequence[Finding], said: str) -> Iterator[Block]:
     """Findings that share their likeliest cause share one explanation."""
     groups: defaultdict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
-        groups[finding.causes[0].kind if finding.causes else ""].append(finding)
+        groups[f"{c[0].kind} {c[0].action}" if (c := finding.causes) else ""].append(finding)
     for group in groups.values():
         lines = [f"{finding.severity}: {finding.message}" for finding in group[:_FINDINGS_SHOWN]]
         if rest := group[_FINDINGS_SHOWN:]:
             lines.append(
-                f"and {len(rest)} more: {listing([n for f in rest for n in f.metrics], 6)}"
+                f"and {len(rest)} more: {listing([name for f in rest for name in _subjects(f)], 6)}"
             )
-        yield Bullets(lines)
+        if len(findings) > 1 or findings[0].message != said:
+            yield Bullets(lines)
         for rank, cause in enumerate(group[0].causes[:3]):
-            yield Paragraph(
-                f"{cause.title}: {cause.evidence}.",
-                "Also possible:" if rank else "Likeliest cause:",
-            )
+            if cause.evidence not in group[0].message or group[0].metrics:
+                lead = "Also possible:" if rank else "Likeliest cause:"
+                yield Paragraph(f"{cause.title}: {cause.evidence}.", lead)
             if not rank:
                 yield Paragraph(cause.action, "What to do:")
         if not group[0].causes and any(finding.metrics for finding in group):
@@ -98,7 +102,7 @@ def verdict_blocks(record: Record) -> list[Block]:
     blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
     if judgement.analysis:
         blocks.append(Paragraph(" ".join(judgement.analysis)))
-    blocks += _findings(judgement.findings)
+    blocks += _findings(judgement.findings, said)
     broken: defaultdict[str, list[str]] = defaultdict(list)
     for error in judgement.errors:
         why = "not measured" if error.reason == said else error.reason.rstrip(".")

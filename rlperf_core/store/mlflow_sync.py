@@ -24,7 +24,7 @@ from rlperf_core.store.tracking import HOME_URI, Request, is_up, uri_label
 # The detector reads a history's newest 39 and oldest 20 runs, and a baseline may start at a
 # decision. Fetching these for each profile keeps a first sync short on a server with thousands.
 _NEWEST, _OLDEST, _FROM_OTHERS = 40, 20, 20
-_PROFILES = ("quick", "standard", "full", "imported")
+_PROFILES = ("quick", "standard", "full", "burn", "imported")
 
 
 def _quoted(text: str) -> str:

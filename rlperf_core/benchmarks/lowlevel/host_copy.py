@@ -10,7 +10,7 @@ from rlperf_core.analysis.figures import Figure
 from rlperf_core.analysis.health import short_of
 from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.analysis.wording import listing
-from rlperf_core.benchmarks.lowlevel.pcie_path import FILLS, PciePath
+from rlperf_core.benchmarks.lowlevel.pcie_path import FAILS, FILLS, PciePath
 from rlperf_core.records.hardware import Link
 from rlperf_core.records.results import Labels
 from rlperf_core.records.run import Finding
@@ -47,7 +47,7 @@ class HostCopy(LowLevel):
         if not _has_the_link(figure.labels) or not (path := PciePath.of(figure)):
             return None
         # Healthy pinned copies reach 65 to 90% of their link.
-        limit = Limit(path.narrowest.limit, f"the limit of PCIe {path.narrowest}", FILLS, 0.35)
+        limit = Limit(path.narrowest.limit, f"the limit of PCIe {path.narrowest}", FILLS, FAILS)
         if path.is_hidden and figure.value >= FILLS * _NARROWEST_HIDDEN.limit:
             doubt = "A narrower bridge may be hidden from this virtual machine."
             return limit._replace(fail=0, doubt=doubt)
@@ -79,7 +79,7 @@ class HostCopy(LowLevel):
                 copies = (other.name for other in figures if other.numbers == figure.numbers)
                 yield Finding(
                     kind="link",
-                    severity="warn",
+                    severity="fail" if path.is_crippled else "warn",
                     message=f"The PCIe link of gpu{path.gpu.index} is degraded: {problem}.",
                     metrics=[figure.name],
                     spoils=dict.fromkeys(copies, "the PCIe link is degraded"),

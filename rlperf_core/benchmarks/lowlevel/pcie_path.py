@@ -6,6 +6,7 @@ from rlperf_core.analysis.figures import Figure
 from rlperf_core.records.hardware import Gpu, Link
 
 FILLS = 0.55  # A copy at this share of a link is held back by that link.
+FAILS = 0.35
 _OLDEST_HOST = 3  # A generation below this is no host's limit, even where the slot is unknown.
 
 
@@ -37,11 +38,26 @@ class PciePath:
     def is_full(self) -> bool:
         return self.rate >= FILLS * self.narrowest.limit
 
+    @property
+    def allowed(self) -> Link | None:
+        """By both the card and its slot."""
+        card, slot = self.gpu.pcie.max, self.gpu.pcie.slot
+        if not card or not slot:
+            return None
+        return Link(gen=min(card.gen, slot.gen), width=min(card.width, slot.width))
+
+    @property
+    def is_crippled(self) -> bool:
+        """The link has lost so much that copies are a fraction of what the machine is built for."""
+        if not self.allowed:
+            return False
+        built = min(link.limit for link in (self.allowed, self.gpu.pcie.bridge) if link)
+        return self.rate < FAILS * built
+
     def degradation(self) -> str | None:
         """How it falls short of what both ends of a link allow."""
-        card, slot, lanes = self.gpu.pcie.max, self.gpu.pcie.slot, self.gpu.pcie.bridge_lanes
-        if card and slot:
-            best = Link(gen=min(card.gen, slot.gen), width=min(card.width, slot.width))
+        card, lanes = self.gpu.pcie.max, self.gpu.pcie.bridge_lanes
+        if best := self.allowed:
             if self.link.gen < best.gen or self.link.width < best.width:
                 return f"under load it is {self.link}, but the card and its slot allow {best}"
         # In an unknown slot, half the lanes or an older generation is how many hosts are built.

@@ -30,11 +30,12 @@ class Card:
     def __init__(self, device):
         self.device, self.clock, self.products, self.is_wrong = device, 0.0, 0, False
         self._began = self._waited = None
+        self._opened = time.monotonic()
         state.open_context(device)
 
     def rate(self, name):
-        """`fades_to` is the share of its speed that is left after `fades_in` seconds of work."""
-        faded = min(1, self.clock / self.device.get("fades_in", math.inf))
+        """`fades_to` is the share of its speed that is left after `fades_in` seconds."""
+        faded = min(1, (time.monotonic() - self._opened) / self.device.get("fades_in", math.inf))
         return self.device["rates"][name] * (1 - faded * (1 - self.device.get("fades_to", 1)))
 
     def queue(self, seconds, target, inputs, work):
@@ -209,7 +210,7 @@ def _reduce(tensor):
 
     def work():
         _all_reduce(summed := tensor.cpu())
-        summed[0] += fault == "miscounts"
+        summed[0] += fault == "miscounts" and len(summed) > 1
         _copy(tensor, summed)
 
     rate = card.rate("peer") if through_peers else card.rate("pinned") / 2

@@ -12,6 +12,7 @@ _REDIRECTED = (
     "/sys/bus/pci/",
     "/sys/class/dmi/",
     "/proc/cpuinfo",
+    "/proc/stat",  # It stands still, so tests that run side by side are no contention.
     "/proc/sys/kernel/random/boot_id",
     "/dev/kmsg",
 )

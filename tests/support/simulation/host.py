@@ -106,7 +106,7 @@ def write(folder, machine):
         cpus = file.read().replace(" hypervisor", "")
     if machine.get("virtual"):
         cpus = re.sub(r"(?m)^flags\b.*", r"\g<0> hypervisor", cpus)
-    _files(folder / "proc", cpuinfo=cpus)
+    _files(folder / "proc", cpuinfo=cpus, stat="cpu0 0 0 0 0 0 0 0 0")
     _files(folder / "proc/sys/kernel/random", boot_id=machine.get("boot", "first"))
     _files(folder / "sys/class/dmi/id", chassis_type=machine.get("chassis", 3))
     if "kernel_log" in machine:  # Without one, it is a container that may not read it.

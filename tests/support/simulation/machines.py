@@ -112,6 +112,7 @@ CLOUD_H100 = changed(H100, virtualization=1, slot=None)
 HEALTHY = {
     "h100": machine(H100),
     "h100x8": machine(*[H100_ON_A_SWITCH] * 8),
+    "h100x2": machine(*[H100_ON_A_SWITCH] * 2),
     "5060ti": machine(RTX_5060_TI),
     "mig": machine(PARTITIONED | {"slices": [SLICE, SLICE | {"others": [(4_100_000, 11_000)]}]}),
     "wsl": machine(LAPTOP | {"on_bus": False}, virtual=True),
@@ -124,6 +125,9 @@ HEALTHY = {
     ),
     "p5": machine(
         changed(CLOUD_H100, rates={"pinned": 14.2}, slot=(5, 16), bridge=(4, 8)), virtual=True
+    ),
+    "second_slot": machine(
+        RTX_4090, slowed(RTX_4090, 0.5, "pinned", uuid="GPU-second", width=8, slot=(4, 8))
     ),
     "garbled_name": machine(RTX_5060_TI | {"name": "\xf8\x91\xa2"}),
     "one_of_eight": machine(*[H100 | {"listed": n == 5} for n in range(8)]),
@@ -168,9 +172,13 @@ SICK = {
         slowed(H100, 0.2, loaded={"reasons": SLOWDOWN | BRAKE, "sm_mhz": 400}, name="NVIDIA B200")
     ),
     "capped": machine(slowed(H100, 0.6, loaded={"sm_mhz": 1050}, limit_mw=300_000)),
+    "locked": machine(slowed(H100, 0.5, loaded={"sm_mhz": 900, "reasons": 0})),
     "shared": machine(slowed(H100, 0.6, utilisation=40, others=[(4_100_000, 30_000)])),
     "ecc": machine(changed(H100, uncorrected=5, remapped=(0, 9, 1, 1))),
+    "slow_peer": machine(*[H100_ON_A_SWITCH] * 2, slowed(H100_ON_A_SWITCH, 0.3, "peer")),
     "corrupt": machine(changed(H100, wrong_from=1)),
+    "corrupt_later": machine(changed(H100, wrong_from=50)),
+    "stuck_bit": machine(changed(H100, stuck_bit=True)),
 }
 
 MACHINES = HEALTHY | UNREACHABLE | SICK

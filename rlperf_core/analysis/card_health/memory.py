@@ -1,0 +1,67 @@
+"""Errors in a card's memory."""
+
+from collections.abc import Iterator
+
+from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Remark, Subject, Unchecked
+from rlperf_core.analysis.wording import count
+
+_MOST_CORRECTED, _ROWS_THAT_FAIL, _PAGES_THAT_FAIL = 50_000_000, 512, 63
+_REPLACE = "Have the card replaced."
+
+
+def errors(card: Subject) -> Iterator[Remark]:
+    now = card.now
+    if now.uncorrected is None:
+        yield Unchecked("the card has no ECC, or it is off")
+    elif now.uncorrected:
+        new = card.rise(lambda state: state.uncorrected)
+        evidence = f"{now.uncorrected:,} since the driver was loaded"
+        evidence += f", {new:,} of them {card.since}" if new else ""
+        action = f"Distrust what it has computed since then. {card.reset()}"
+        yield card.finding("fail", "ecc", "uncorrected memory errors", evidence, action)
+    if (now.corrected or 0) > _MOST_CORRECTED:
+        evidence = f"{now.corrected:,} corrected ECC errors, against a limit of {_MOST_CORRECTED:,}"
+        yield card.finding(
+            "fail", "ecc_corrected", "failing memory", evidence, card.by_hand(_REPLACE)
+        )
+
+
+def remapped_rows(card: Subject) -> Iterator[Remark]:
+    now = card.now
+    # A GeForce card answers the call without having the feature.
+    if now.remapped_rows is None or (
+        now.uncorrected is None and "GeForce" in (card.gpu.name or "GeForce")
+    ):
+        yield NOT_SHOWN
+        return
+    rows, title = count(now.remapped_rows, "row"), "memory that cannot be repaired"
+    if now.remap_failed:
+        evidence = f"a row remap failed, with {rows} remapped for uncorrectable errors"
+        yield card.finding("fail", "row_remap", title, evidence, card.by_hand(_REPLACE))
+    elif now.remapped_rows >= _ROWS_THAT_FAIL:
+        evidence = f"{rows} were remapped for uncorrectable errors; {_ROWS_THAT_FAIL} is the limit"
+        yield card.finding("fail", "row_remap", title, evidence, card.by_hand(_REPLACE))
+    elif now.remap_pending:
+        evidence = "a row remap is pending, and only a reset takes the row out of use"
+        yield card.finding("fail", "row_remap", "a bad row of memory", evidence, card.reset())
+    elif new := card.rise(lambda state: state.remapped_rows):
+        evidence = f"{count(new, 'more row')} remapped for uncorrectable errors {card.since}"
+        action = "If the count keeps rising, have the card replaced."
+        yield card.finding("warn", "row_remap", "decaying memory", evidence, action)
+
+
+def retired_pages(card: Subject) -> Iterator[Remark]:
+    now = card.now
+    if now.retired_pages is None:
+        yield NOT_SHOWN
+    elif now.retired_pages >= _PAGES_THAT_FAIL:
+        evidence = f"{now.retired_pages} pages are retired; {_PAGES_THAT_FAIL} is the limit"
+        yield card.finding("fail", "retired_pages", "worn memory", evidence, card.by_hand(_REPLACE))
+        return
+    if now.retirement_pending:
+        evidence = "a page retirement is pending, and only a reset takes the page out of use"
+        yield card.finding("warn", "retired_pages", "a bad page of memory", evidence, card.reset())
+    elif new := card.rise(lambda state: state.retired_pages):
+        evidence = f"{count(new, 'more page')} retired {card.since}"
+        action = "If the count keeps rising, have the card replaced."
+        yield card.finding("warn", "retired_pages", "decaying memory", evidence, action)

@@ -1,0 +1,97 @@
+"""What a sustained rate is held to, and the burn-in's part of the report."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from rlperf_core.analysis.card_health.subject import Card
+from rlperf_core.analysis.family import Family, Limit
+from rlperf_core.analysis.figures import Figure
+from rlperf_core.analysis.health import short_of
+from rlperf_core.analysis.wording import count, duration, listing, number
+from rlperf_core.document import Block, Chart, Line, Table
+from rlperf_core.records.run import Finding, Record
+
+_SERIES = {"sm_mhz": ("Clock", "MHz"), "power_w": ("Power", "W")}
+_SERIES |= {"temperature_c": ("Temperature", "°C")}
+_MOST_POINTS = 300
+_HEADER = ("GPU", "First seconds", "Sustained, TFLOP/s", "Kept", "Of the best sibling", "Hottest")
+
+
+def _detail(figure: Figure, suffix: str) -> float:
+    found = figure.result.measurements.get(f"{figure.result.name}.{suffix}")
+    return found.value if found else 0
+
+
+def _best_sibling(figure: Figure, figures: Sequence[Figure]) -> float | None:
+    model = figure.gpu.model if figure.gpu else None
+    alike = (f for f in figures if f is not figure and model and f.gpu and f.gpu.model == model)
+    return max((other.value for other in alike), default=None)
+
+
+class Sustained(Family):
+    name = "burn"
+    title = "Burn-in"
+    leads = loads_card = True
+    role = "compute"
+    needs_cpu = False
+
+    def topics(self, figure: Figure) -> Collection[str]:
+        return {"gpu", "torch"}
+
+    def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
+        for figure in figures:
+            if best := _best_sibling(figure, figures):
+                limit = Limit(best, "its best sibling", warn=0.9, fail=0.5)
+                yield from short_of(figure, "sibling", limit)
+            # A sound card gives up about 15% as it reaches its power cap, and a laptop far more.
+            if figure.gpu and not Card(figure.gpu, figure.hardware).is_laptop:
+                limit = Limit(_detail(figure, "first"), "its first seconds", warn=0.7, fail=0.5)
+                yield from short_of(figure, "fade", limit)
+
+    def notes(self, figures: Sequence[Figure]) -> Iterator[str]:
+        if not figures:
+            return
+        lasted = duration(min(_detail(figure, "seconds") for figure in figures))
+        if any(figure.result.interrupted for figure in figures):
+            yield f"Ctrl-C ended the burn-in after {lasted}, so its rates are no baseline."
+        kept = [f"{_detail(figure, 'kept'):.0f}% on gpu{figure.numbers[0]}" for figure in figures]
+        products = int(sum(_detail(figure, "products") for figure in figures))
+        yield (
+            f"In {lasted}, {count(products, 'product')} and "
+            f"{number(sum(_detail(figure, 'memory_gb') for figure in figures))} GB of memory were "
+            f"checked. Against the first seconds, the sustained rate is {listing(kept, 8)}."
+        )
+
+    def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
+        rows = []
+        for figure in figures:
+            best, heat = _best_sibling(figure, figures), figure.conditions.temperature_c
+            share = _detail(figure, "memory_share")
+            rows.append(
+                (
+                    f"gpu{figure.numbers[0]}",
+                    number(_detail(figure, "first")),
+                    number(figure.value),
+                    f"{_detail(figure, 'kept'):.0f}%",
+                    f"{figure.value / best:.0%}" if best else "",
+                    f"{heat:.0f} °C" if heat else "",
+                    f"{_detail(figure, 'products'):,.0f}",
+                    f"{number(_detail(figure, 'memory_gb'))} GB"
+                    + (f" ({share:.0f}% of free)" if share else ""),
+                )
+            )
+        yield Table((*_HEADER, "Products checked", "Memory checked"), rows, "lrrrrrrr")
+        for key, (title, unit) in {"rate": ("Rate", "TFLOP/s"), **_SERIES}.items():
+            if lines := [line for figure in figures if (line := _over_time(figure, key))]:
+                yield Chart(f"{title} during the burn-in", "seconds", unit, lines)
+
+
+def _over_time(figure: Figure, key: str) -> Line | None:
+    (start, end), telemetry = figure.measurement.window or (0, 0), figure.result.telemetry
+    if curve := figure.curve(key):
+        points = [(point.x, point.y) for point in curve.points]
+    else:
+        pairs = zip(telemetry.seconds, telemetry.series.get(key, []), strict=False)
+        points = [(at, value) for at, value in pairs if value is not None and start <= at <= end]
+    shown = points[:: len(points) // _MOST_POINTS + 1]
+    x, y = [at - start for at, _ in shown], [value for _, value in shown]
+    return Line(f"gpu{figure.numbers[0]}", x, y) if shown else None

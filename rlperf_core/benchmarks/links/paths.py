@@ -1,0 +1,74 @@
+"""What joins two GPUs, as NVML tells it."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import pynvml
+
+from rlperf_core.hardware import nvml
+from rlperf_core.hardware.nvml import ask, nvml_handle
+from rlperf_core.records.results import Labels
+
+NVLINK, PCIE, HOST = "NVLink", "PCIe peer-to-peer", "host memory"
+ACROSS_SOCKETS = "across sockets"
+_ROUTES = {0: "on one board", 10: "under one switch", 20: "under several switches"}
+_ROUTES |= {30: "through one host bridge", 40: "within one socket", 50: ACROSS_SOCKETS}
+_READ, _WRITE = 0, 1  # pynvml's own constant for the first is a tuple.
+
+
+class Path(NamedTuple):
+    medium: str
+    route: str
+    limit_gb_s: int = 0  # One way, where NVLink's speed is known.
+
+    def labels(self) -> Labels:
+        return {key: value for key, value in self._asdict().items() if value}
+
+    def through_the_host(self) -> "Path":
+        return Path(HOST, "" if self.medium == NVLINK else self.route)
+
+
+def weakest(paths: Sequence[Path]) -> Path:
+    def strength(path: Path) -> tuple[int, bool, int]:
+        return (
+            (HOST, PCIE, NVLINK).index(path.medium),
+            path.route != ACROSS_SOCKETS,
+            path.limit_gb_s,
+        )
+
+    return min(paths, key=strength)
+
+
+@cache
+def _far_ends(index: int) -> list[str | None]:
+    """Of each NVLink that is up: a card's bus id, or "switch"."""
+
+    def end(handle: Any, link: int) -> str | None:
+        if ask("DeviceGetNvLinkRemoteDeviceType", handle, link) == nvml.NVSWITCH:
+            return "switch"
+        return nvml.bus_id(ask("DeviceGetNvLinkRemotePciInfo", handle, link))
+
+    with nvml_handle(index) as handle:
+        states = nvml.nvlink_states(handle)
+        return [end(handle, link) for link, is_up in states.items() if is_up]
+
+
+def path_between(one: int, other: int) -> Path:
+    with nvml_handle(one) as ours, nvml_handle(other) as theirs:
+        route = _ROUTES.get(ask("DeviceGetTopologyCommonAncestor", ours, theirs), "")
+        if any(ask("DeviceGetP2PStatus", ours, theirs, way) != 0 for way in (_READ, _WRITE)):
+            return Path(HOST, route)
+        address = nvml.bus_id(ask("DeviceGetPciInfo", theirs))
+        direct = _far_ends(one).count(address) if address else 0
+        switched = min(_far_ends(number).count("switch") for number in (one, other))
+        if not (links := direct or switched):
+            return Path(PCIE, route)
+        fields = [
+            (pynvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON, 0),
+            (pynvml.NVML_FI_DEV_NVLINK_GET_SPEED, 0),
+        ]
+        megabytes = next(filter(None, nvml.values_of(ask("DeviceGetFieldValues", ours, fields))), 0)
+        return Path(
+            NVLINK, f"× {direct}" if direct else "through a switch", links * megabytes // 1000
+        )

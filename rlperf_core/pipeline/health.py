@@ -1,0 +1,127 @@
+"""`rlperf health`: the cards' state by itself. It takes no lock, and imports nothing heavy."""
+
+from collections.abc import Iterator, Sequence
+
+from pydantic import BaseModel
+
+from rlperf_core.analysis.baseline import History
+from rlperf_core.analysis.card_health.examination import Examination, examine, is_accepted_limit
+from rlperf_core.analysis.causes import hands_on
+from rlperf_core.analysis.wording import count
+from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards
+from rlperf_core.home import Home
+from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.judgement import verdict_of
+from rlperf_core.records.run import Cause, Finding, RunVerdict
+from rlperf_core.records.summary import cards_of
+from rlperf_core.store import readings
+from rlperf_core.store.local import Records
+
+_PATIENCE = 7.5  # A prolog that takes long is worse than one that fails.
+
+
+class Health(BaseModel):
+    verdict: RunVerdict
+    reason: str
+    findings: list[Finding]
+    errors: list[str]
+    notes: list[str]
+    cards: list[Examination]
+
+
+def check_health(home: Home) -> Health:
+    hardware, states = read_cards(home.root, _PATIENCE)
+    wanted = [gpu for gpu in hardware.gpus if gpu.visible]
+    earlier, roll, notes = readings.last_readings(home, states), readings.last_roll(home), []
+    cards = [
+        each
+        for each in examine(hardware, states, earlier, "since the last reading")
+        if each.gpu in {gpu.index for gpu in wanted}
+    ]
+    for card in cards:
+        card.findings = [f for f in card.findings if not _is_accepted(f, hardware, home)]
+    gone = {bus: name for bus, name in roll.cards.items() if _is_gone(bus, hardware)}
+    findings = [*_vanished(gone, roll.boot == boot_id(), hardware)]
+    findings += [finding for card in cards for finding in card.findings]
+    findings.sort(key=lambda finding: finding.severity != "fail")
+    lost = {state.index for state in states if state.problem}
+    errors = [gpu.problem for gpu in wanted if gpu.problem and gpu.index not in lost]
+    if not wanted:
+        errors.append(hardware.gpu_error or "No NVIDIA GPU is visible, so nothing was checked.")
+    try:
+        _remember(home, hardware, roll)
+        readings.keep_readings(home, [card.state for card in cards], earlier)
+    except OSError as error:
+        notes.append(
+            f"This reading was not stored in {home.root} ({error.strerror}), so the next one will "
+            "have no rates of errors. Pick another home with --home or RLPERF_HOME."
+        )
+    verdict = verdict_of(findings, bool(errors))
+    return Health(
+        verdict=verdict,
+        reason=_reason(verdict, findings, errors, cards),
+        findings=findings,
+        errors=errors,
+        notes=[*(note for card in cards for note in card.notes), *notes],
+        cards=cards,
+    )
+
+
+def _is_gone(bus_id: str, hardware: Hardware) -> bool:
+    """Rather than only kept from this job or container."""
+    return all(gpu.bus_id != bus_id for gpu in hardware.gpus) and has_left_the_bus(bus_id)
+
+
+def _vanished(gone: dict[str, str], same_boot: bool, hardware: Hardware) -> Iterator[Finding]:
+    """A driver may drop a lost card from its list. Across a boot, someone may have removed it."""
+    if any(gpu.problem and not gpu.bus_id for gpu in hardware.gpus):
+        return  # That one is listed as lost, and cannot say where it was.
+    for bus_id, name in gone.items():
+        evidence = f"the {name} at {bus_id} is no longer on the bus"
+        action = hands_on(hardware, "Reboot; then check its power cables, seating and cooling.")
+        yield Finding(
+            kind="lost",
+            severity="fail" if same_boot else "warn",
+            message=f"A GPU is missing: {evidence}.",
+            acceptable=False,
+            causes=[Cause(kind="lost", title="a lost card", evidence=evidence, action=action)],
+        )
+
+
+def _remember(home: Home, hardware: Hardware, roll: readings.Roll) -> None:
+    # Under WSL a card has an address, but is not on this kernel's bus.
+    here = {
+        g.bus_id: g.name or "GPU"
+        for g in hardware.gpus
+        if g.bus_id and not has_left_the_bus(g.bus_id)
+    }
+    now = readings.Roll(boot=boot_id(), cards=(roll.cards if roll.boot == boot_id() else {}) | here)
+    if now.cards != roll.cards or (now.cards and now.boot != roll.boot):
+        readings.keep_roll(home, now)
+
+
+def _is_accepted(finding: Finding, hardware: Hardware, home: Home) -> bool:
+    """Only a lowered limit can be, so only then are the home's runs read."""
+    if not finding.acceptable or not (gpu := hardware.gpu(finding.gpus[0])):
+        return False
+    runs = Records(home).summaries()
+    machine = next((run.machine for run in reversed(runs) if gpu.uuid in run.gpu_uuids), None)
+    history = History(runs, machine or "", cards_of(hardware))
+    return is_accepted_limit(finding, hardware, history.accepted_limits(gpu.index))
+
+
+def _reason(
+    verdict: RunVerdict,
+    findings: Sequence[Finding],
+    errors: Sequence[str],
+    cards: Sequence[Examination],
+) -> str:
+    if verdict == "pass":
+        checked, unchecked = (
+            sum(len(getattr(c, part)) for c in cards) for part in ("checked", "not_checked")
+        )
+        cards_read = count(len(cards), "GPU")
+        return f"No fault on {cards_read}: {checked} checks passed, {unchecked} not checked."
+    said = [finding.message for finding in findings]
+    first, *rest = [*errors, *said] if verdict == "error" else [*said, *errors]
+    return first.partition(". ")[0].rstrip(".") + (f" (and {len(rest)} more)" if rest else "")

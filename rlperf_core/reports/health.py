@@ -1,0 +1,48 @@
+"""What `rlperf health` prints after its first line."""
+
+from collections.abc import Iterator, Sequence
+
+from rlperf_core.analysis.card_health.examination import CHECKS, Examination
+from rlperf_core.analysis.wording import listing
+from rlperf_core.document import Block, Bullets, Paragraph, printable
+from rlperf_core.records.run import Finding, RunVerdict
+
+_LONGEST_REASON = 200
+
+
+def reason_line(verdict: RunVerdict, reason: str) -> str:
+    """Plain ASCII with nothing that a shell or `scontrol update reason=` would act on."""
+    line = printable(f"{verdict.upper()} {reason}").replace(" °C", " C")
+    line = "".join(c for c in line if c.isascii() and c not in "\"'`$\\")
+    return line if len(line) <= _LONGEST_REASON else f"{line[: _LONGEST_REASON - 3]}..."
+
+
+def health_report(
+    findings: Sequence[Finding],
+    errors: Sequence[str],
+    notes: Sequence[str],
+    cards: Sequence[Examination],
+) -> Iterator[Block]:
+    for finding in findings:
+        yield Paragraph(finding.message, f"{finding.severity}:", finding.severity)
+        yield Bullets([f"What to do: {cause.action}" for cause in finding.causes])
+    yield from (Paragraph(error, "error:", "error") for error in errors)
+    yield from (Paragraph(note, "Note:") for note in notes)
+    alike: dict[tuple[object, ...], list[Examination]] = {}
+    for card in cards:
+        alike.setdefault((card.name, *card.not_checked.items()), []).append(card)
+    for group in alike.values():
+        first, reasons = group[0], dict[str, list[str]]()
+        for check, why in first.not_checked.items():
+            reasons.setdefault(why, []).append(check)
+        names = listing([f"gpu{card.gpu}" for card in group], 16)
+        yield Paragraph(first.name or "unknown model", f"{names}:")
+        yield Bullets(
+            [
+                f"Checked: {listing(first.checked, len(CHECKS))}.",
+                *(
+                    f"Not checked: {listing(checks, len(CHECKS))} ({why})."
+                    for why, checks in reasons.items()
+                ),
+            ]
+        )

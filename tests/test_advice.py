@@ -5,7 +5,10 @@ from rlperf_core.analysis import scaling
 from rlperf_core.analysis.advice import advise
 from rlperf_core.benchmarks.physics import efficiency
 from rlperf_core.benchmarks.physics.family import sweeps
-from rlperf_core.records.results import BenchmarkResult, Curve, Point
+from rlperf_core.document import Chart
+from rlperf_core.records.results import BenchmarkResult, Curve, Measurement, Point
+from rlperf_core.reports import markdown
+from rlperf_core.reports.run_report import run_report
 
 
 def with_curves(**efficiencies):
@@ -70,3 +73,37 @@ def test_advice_picks_the_device_and_the_engine_and_prices_a_million_steps():
     names = {}
     exec(engine.code.partition("while True")[0], names)
     assert names["envs"].recv()[0].shape == (1, 4, 84, 84)
+
+
+def test_the_mujoco_section_has_each_curve_its_limit_and_the_fit():
+    record = with_curves(
+        reference=0.6, physics=0.97, batched=0.95, control_compute=1, control_memory=1
+    )
+    blocks = run_report(record)
+    text = markdown.render(blocks).partition("## MuJoCo scaling")[2]
+    for said in (
+        "**Reference loop.** Efficiency first falls below 90% at 8 processes and below 75% at 8",
+        "The limit is the policy",
+        "| 8 | 4,800 | 8× | 4.80× | 60% |",
+        "**Batched population.** Efficiency stays at 90% or more up to 8 processes.",
+        "the batched population is 1.0× the reference loop, and 100% of physics alone",
+    ):
+        assert said in text
+    [chart] = [block for block in blocks if isinstance(block, Chart)]
+    assert [line.y[-1] for line in chart.lines[2:]] == pytest.approx([4.8, 7.76, 7.6])
+
+
+def test_the_atari_section_sets_each_engines_best_beside_its_rule_of_thumb():
+    record = run({"atari.forloop": 2000})
+    [pool] = results({"atari.envpool_async": 8000})
+    tuned = {"value": 12000, "judged": False, "settings": {"workers": 2, "envs": 24, "batch": 8}}
+    pool.measurements[f"{pool.name}.best"] = pool.measurements[pool.name].model_copy(update=tuned)
+    pool.measurements[f"{pool.name}.best.gain"] = Measurement(value=1.4, unit="×")
+    record.add(pool)
+    record.add(BenchmarkResult(name="atari.envpool_numa", status="skipped", reason="one node"))
+    rows = markdown.render(run_report(record)).partition("## Atari throughput")[2].splitlines()
+    assert rows[4:7] == [
+        "| Gymnasium for-loop | 2,000 |  | 2,000 |  |",
+        "| EnvPool async | 12,000 | workers 2, envs 24, batch 8 | 8,000 | 1.40× |",
+        "| EnvPool NUMA + async | – | skipped: one node |  |  |",
+    ]

@@ -53,6 +53,7 @@ ON_THE_CPU = [
 
 
 @pytest.mark.parametrize("benchmark", list(map(small, ON_THE_CPU)), ids=lambda each: each.name)
+@pytest.mark.slow
 def test_every_cpu_benchmark_keeps_the_contract(benchmark, context):
     if reason := benchmark.skip_reason(context):
         pytest.skip(reason)
@@ -73,6 +74,7 @@ def test_every_cpu_benchmark_keeps_the_contract(benchmark, context):
         assert figures["rl.ppo.tuned.cpu.eval_return"].value >= 475
 
 
+@pytest.mark.slow
 def test_speed_without_learning_does_not_count(context):
     hopeless = ppo.Tuned(name="x", envs=16, learning_rate=1e-9, max_iterations=2)
     with pytest.raises(Incorrect, match="did not reach a return of 475"):
@@ -138,6 +140,7 @@ PRINTS = f"command = ['{sys.executable}', '-c', 'print(\"SPS: 10\"); print(\"SPS
         ('kind = "mjcf"\nfile = "rlperf.toml"', "MuJoCo cannot load"),
     ],
 )
+@pytest.mark.slow
 def test_users_own_workloads_need_only_a_table(table, outcome, context, tmp_path):
     (tmp_path / "arm.xml").write_text(MODEL)
     (tmp_path / "rlperf.toml").write_text(f"[custom.mine]\n{table}")

@@ -114,6 +114,7 @@ def test_a_budget_says_what_it_cut(machine):
     assert list(machine.records.find("latest").metrics) == ["probe.bandwidth", "probe.work"]
 
 
+@pytest.mark.slow
 def test_doctor_names_a_broken_library_and_the_command_that_mends_it(machine):
     for name in ("envpool", "benchmarl", "vmas", "torch", "mlflow", "prefect"):
         (machine.folder / f"site/{name}.py").write_text("raise OSError('libGL.so.1: not found')")

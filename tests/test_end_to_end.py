@@ -11,7 +11,10 @@ import pytest
 from mlflow import MlflowClient
 
 from driving import Machine, eventually, is_gone
+from rlperf_core.pipeline.order import STEPS, Step
 from rlperf_core.processes import free_port
+
+pytestmark = pytest.mark.slow
 
 
 def query(machine, sql):
@@ -24,7 +27,7 @@ def story(tmp_path_factory):
     """A healthy run in which a benchmark crashes once, then a run whose bandwidth has dropped."""
     machine = Machine(tmp_path_factory.mktemp("story"))
     machine.script("bandwidth", "12.8 3.32 3.30")
-    machine.script("work", "segfault 500 library")
+    machine.script("work", "segfault 500 raise")
     good = machine.json("run", "--reason", "first <b>run</b>")
     bad = machine.json("run", "--junit", "junit.xml", "--summary", "summary.md", code=1)
     return SimpleNamespace(
@@ -38,12 +41,12 @@ def copy_of(story, folder):
     return machine
 
 
-def test_a_crash_is_retried_by_prefect_and_a_missing_library_is_not(story):
+def test_a_crash_is_retried_by_prefect_until_it_works_or_its_tries_are_spent(story):
     tries = query(
         story.machine,
         "SELECT run_count, state_name FROM task_run WHERE name = 'probe.work' ORDER BY created",
     )
-    assert tries == [(2, "Completed"), (1, "Failed")]
+    assert tries == [(2, "Completed"), (3, "Failed")]
     assert (story.good["verdict"], story.good["metrics"]["probe.work"]["value"]) == ("pass", 500)
 
 
@@ -69,6 +72,30 @@ def test_a_bandwidth_drop_is_confirmed_and_fails_the_flow_as_a_regression(story)
     }
     assert 'failures="1"' in (story.machine.folder / "junit.xml").read_text()
     assert "**FAIL**" in (story.machine.folder / "summary.md").read_text()
+
+
+def comparable(value):
+    """Without what tells any two runs apart: ids, times, and the state of the host."""
+    varying = {"id", "started", "finished", "seconds", "window", "conditions", "telemetry"}
+    varying |= {"flow_run_id", "tracking", "last_good", "free_gb", "traceback"}
+    if isinstance(value, dict):
+        return {key: comparable(inner) for key, inner in value.items() if key not in varying}
+    return list(map(comparable, value)) if isinstance(value, list) else value
+
+
+def test_measure_gives_the_same_records_for_a_crash_a_retry_and_a_regression(story, machine):
+    machine.script("bandwidth", "12.8 3.32 3.30")
+    machine.script("work", "segfault 500 raise")
+    good = machine.json("measure", "--reason", "first <b>run</b>")
+    bad = machine.json("measure", code=1)
+    assert comparable([good, bad]) == comparable([story.good, story.bad])
+    assert [b["attempts"] for run in (good, bad) for b in run["benchmarks"]] == [1, 2, 1, 3]
+
+
+def test_every_step_shows_in_prefect(story):
+    names = query(story.machine, "SELECT name FROM task_run ORDER BY start_time")
+    steps = [step.name for step in STEPS if isinstance(step, Step)]
+    assert [name for (name,) in names if name in steps] == steps * 2
 
 
 def test_one_flat_mlflow_run_holds_everything(story):

@@ -135,6 +135,7 @@ def test_a_record_survives_the_round_trip_with_fields_of_later_releases(values, 
     assert json.loads(parse_record(json.dumps(stored), "x").model_dump_json()) == stored
 
 
+@pytest.mark.slow
 def test_a_bundle_carries_whole_runs_and_importing_twice_changes_nothing(machine):
     original = machine.json("measure", "--reason", "=1+1")
     machine("export", "runs.zip")
@@ -166,6 +167,7 @@ def test_a_record_cannot_name_a_path_as_its_id():
         parse_record('{"format": 1, "id": "../../x"}', "x")
 
 
+@pytest.mark.slow
 def test_exports_and_the_api_give_the_same_table_which_check_reads(machine):
     history = steady(H100)
     for record in [*history, run(H100 | {H2D: 20}, history)]:

@@ -7,6 +7,10 @@ import subprocess
 import pytest
 
 from driving import COMMAND, Machine, eventually, is_gone
+from rlperf_core.processes import free_port
+from servers import http_server
+
+pytestmark = pytest.mark.slow
 
 
 def by_name(record):
@@ -232,3 +236,18 @@ def test_a_run_that_was_cut_off_before_its_reports_resumes_without_measuring(mac
     resumed = machine.json("measure", "--resume")
     assert (resumed["id"], resumed["metrics"]) == (first["id"], first["metrics"])
     assert report.exists()
+
+
+def test_measure_notifies_too_and_a_dead_target_leaves_its_exit_code_alone(machine):
+    machine.script("bandwidth", "12 3")
+    machine("measure")
+    with http_server() as (hook, notices):
+        machine.configure(f'[notify]\nslack = "{hook}"\nwebhook = "http://127.0.0.1:{free_port()}"')
+        done = machine("measure", code=1)
+        machine.script("bandwidth", "12")
+        machine("measure")
+    assert "Could not notify webhook" in done.stderr
+    assert [notice["text"].split("*")[1].split()[-1] for notice in notices] == [
+        "failing",
+        "recovered",
+    ]

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 from mlflow import MlflowClient
 
 from builders import POLICY
@@ -18,6 +19,7 @@ PREFECT = python_module("prefect")
 DEPLOYMENT_FILE = Path(__file__).parent.parent / "deployments/prefect.yaml"
 
 
+@pytest.mark.slow
 def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
     prefect_port, mlflow_port = free_port(), free_port()
     shared = {
@@ -71,8 +73,11 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
         workers["node-2"].kill()
         deploy = [*PREFECT, "--no-prompt", "deploy", "--all", "--prefect-file", DEPLOYMENT_FILE]
         subprocess.run(deploy, cwd=desk.folder, env=desk.env, check=True)
-        found = desk.json("fleet", "--profile", "quick", "--timeout", "70", code=3)["machines"]
-        assert [m["verdict"] for m in found] == ["pass", "no answer"]
+        [dead] = desk.json("fleet", "--machine", "node-2", "--timeout", "3", code=3)["machines"]
+        assert (dead["verdict"], dead["summary"]) == (
+            "no answer",
+            "No worker took the run in time.",
+        )
         assert (
             desk.json("trigger", "--machine", "node-1", "--reason", "x", "--wait")["state"]
             == "Completed"

@@ -69,7 +69,10 @@ def test_an_unreachable_card_is_an_error_with_its_cause_and_remedy(name, cause, 
     record, output = measure(machine.simulate(name, cuda=False), card, code=3)
     headline = next(line for line in output.splitlines() if line.startswith("ERROR"))
     assert (record.verdict, cause in headline, remedy in headline) == ("error", True, True)
-    assert 'errors="4"' in (machine.records.folder(record.id) / "junit.xml").read_text()
+    assert (
+        f'errors="{len(record.benchmarks)}"'
+        in (machine.records.folder(record.id) / "junit.xml").read_text()
+    )
 
 
 @pytest.mark.parametrize("hardware", ["lost", machines.machine(H100, changed(H100, uncorrected=3))])

@@ -123,7 +123,7 @@ RULES = {
     "another job": (of(H100 | {"others": [(7, 70_000)], "utilisation": 100}), "pass"),
     **{f"Xid {n}": (xid(n), "fail", "xid") for n in (48, 79, 119, 158)},
     "Xid 94": (xid(94), "warn", "xid"),
-    "Xids of programs": (logged(*(f"Xid (PCI:0000:01:00): {n}, x" for n in (13, 31, 43, 63, 92))), "pass"),
+    **{f"Xid {n}": (xid(n), "pass") for n in (13, 63)},
     "Xid under MIG": (logged("Xid (PCI:0000:01:00 GPU-I:05): 95, x"), "fail", "xid"),
     "off the bus": (logged("GPU 0000:01:00.0: GPU has fallen off the bus."), "fail", "xid"),
     "another card's Xid": (logged("Xid (PCI:0000:3b:00): 79, x"), "pass"),

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import alembic.command
+import pytest
 import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.store.db.utils import _get_alembic_config
@@ -23,6 +24,7 @@ def without_new_fields(shown, stored):
     return shown
 
 
+@pytest.mark.slow
 def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
     shutil.copytree(FIXTURE, machine.home.root)
     stored = {
@@ -48,6 +50,7 @@ def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
         assert run_id in report.read_text()
 
 
+@pytest.mark.slow
 def test_a_database_from_an_older_mlflow_is_migrated_and_a_newer_one_is_left_alone(machine):
     machine.home.prepare()
     engine = sqlalchemy.create_engine(machine.home.tracking_uri)

@@ -83,6 +83,7 @@ def test_a_comparison_has_a_column_for_each_run_and_marks_published_figures(runs
     assert "critical: 73% slower" in (machine.folder / "c.html").read_text()
 
 
+@pytest.mark.slow
 def test_claims_stand_beside_measurements_and_the_network_uses_only_the_given_url(machine):
     with http_server(download=bytes(20_000_000)) as (url, _):
         machine.configure(f'[expect]\ncores = 100000\nnetwork_mbps = 1\nnetwork_url = "{url}"')
@@ -116,6 +117,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.slow
 def test_a_browser_shows_the_report_and_compares_two_runs_in_mlflow(runs, machine, page):
     for record in (runs[0], runs[-1]):
         record = record.model_copy(update={"machine": 'ann\'s "box" 100%'})

@@ -2,7 +2,9 @@ from contextlib import contextmanager
 from itertools import count, cycle
 
 import pytest
+from scipy.stats import binom
 
+from rlperf_core.config.settings import Settings
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
 from rlperf_core.harness.search import climb
@@ -78,3 +80,18 @@ def test_the_search_climbs_while_the_machine_slows_and_respects_its_time(seconds
 
     assert climb(2, [lambda x: x - 1, lambda x: x + 1], prepare, seconds, clock)[0] == expected
     assert open_now == set()
+
+
+def test_an_hour_of_sampling_lasts_an_hour():
+    clock = Clock(cycle([0.099, 0.1, 0.101]))
+    workload = Workload(step=lambda: None, work=1, check=lambda: None, timer=clock.timer, repeats=1)
+    policy = Settings(sampling={"min_seconds": 3600}).sampling_policy()
+    samples, reason = Sampler(workload, policy, clock).sample()
+    assert (reason, len(samples)) == ("stable", pytest.approx(36_000, abs=1))
+
+
+@pytest.mark.parametrize("size", [1000, 1001, 1024, 36_000])
+def test_the_interval_of_many_values_covers_the_median_with_95_percent(size):
+    low, high = interval(range(size))
+    assert low + high == size - 1
+    assert binom.cdf(low, size, 0.5) <= 0.025 < binom.cdf(low + 2, size, 0.5)

@@ -7,6 +7,7 @@ import uuid
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from zoneinfo import ZoneInfo
 
 import httpx
 import pytest
@@ -54,7 +55,7 @@ class Served:
         return [each for each in runs if each.reason.startswith(reason) and each.tracking]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=[pytest.param("served", marks=pytest.mark.slow)])
 def life(tmp_path_factory):
     """One served machine's life, told once, since every start and run takes seconds."""
     machine = Machine(tmp_path_factory.mktemp("served"))
@@ -92,7 +93,10 @@ def life(tmp_path_factory):
 
         (machine.folder / "go").touch()
         config = machine.folder / "rlperf.toml"
-        config.write_text(config.read_text().replace('hourly = ""', 'hourly = "* * * * * */20"'))
+        # Due now in Tokyo, and not for hours in UTC.
+        hour = datetime.now(ZoneInfo("Asia/Tokyo")).hour
+        due = f'hourly = "* {hour},{(hour + 1) % 24} * * * */20"'
+        config.write_text(config.read_text().replace('hourly = ""', due))
         with served.serving() as (_, output):
             eventually(lambda: served.finished("hourly") and served.finished("burst"), 200)
             eventually(lambda: "Rejected" in served.states("rlperf-rerun"))

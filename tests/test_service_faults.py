@@ -14,6 +14,8 @@ from rlperf_core.processes import free_port
 from rlperf_core.store import tracking
 from servers import http_server, mlflow_server
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_signal_ends_every_process_and_the_run_resumes(machine):
     machine.script("bandwidth", "12 99")

@@ -54,6 +54,7 @@ class Recording(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_a_tuned_iteration_meets_the_conditions_of_a_cuda_graph():
     learner = TunedPpo(torch.device("cpu"), 8, 4, 1, 2, 1e-3)
 

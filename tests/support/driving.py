@@ -101,7 +101,7 @@ class Machine:
             text=True,
             timeout=400,
         )
-        assert done.returncode == code, done.stdout + done.stderr
+        assert code in (None, done.returncode), done.stdout + done.stderr
         return done
 
     def json(self, *arguments, code=0):

@@ -56,6 +56,7 @@ class Burn(Benchmark):
                 timeline.append((meter.now() - start, sample))
                 meter.add_all(self._figures(timeline, start) | load.extras())
             load.check()
+            meter.add_all(load.extras())
 
     def _figures(
         self, timeline: list[tuple[float, Sample]], start: float

@@ -96,6 +96,13 @@ class Engine(Benchmark):
     def figure_labels(self, case: str) -> Labels:
         return {"engine": self.engine_name, "setting": case or "usual"}
 
+    def can_hold(self, *settings: Setting) -> bool:
+        """Whether these can be open at once, as two are when they take turns."""
+        return True
+
+    def _move(self, move: Move, setting: Setting) -> Setting | None:
+        return moved if (moved := move(setting)) and self.can_hold(setting, moved) else None
+
     def rule_of_thumb(self, workers: int) -> Setting:
         return Setting(workers, workers * self.envs_per_worker, workers)
 
@@ -119,15 +126,16 @@ class Engine(Benchmark):
         meter.add("sweep", Curve(x="workers", unit=self.unit, points=points))
 
         start = max(sweep, key=sweep.__getitem__)
+        moves = [partial(self._move, move) for move in self.moves]
         winner, gains = climb(
-            start, self.moves, partial(self.open, context=context), self.search_seconds
+            start, moves, partial(self.open, context=context), self.search_seconds
         )
         points = [
             Point(x=n, y=gain, settings=s._asdict()) for n, (s, gain) in enumerate(gains.items())
         ]
         meter.add("search", Curve(x="trial", unit="×", points=points))
         # The luckiest of many trials reads high, so the winner has to prove itself afresh.
-        if winner != thumb:
+        if winner != thumb and self.can_hold(winner, thumb):
             with self.open(winner, context) as best:
                 with self.open(thumb, context) as usual:
                     gain = duel(usual, best)

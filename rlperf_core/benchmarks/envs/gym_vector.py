@@ -1,6 +1,7 @@
 """Gymnasium's two vector environments, and ale-py's own."""
 
 import re
+import resource
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,11 @@ class Subprocess(ForLoop):
 
     def rule_of_thumb(self, workers: int) -> Setting:
         return Setting(workers, workers, workers)
+
+    def can_hold(self, *settings: Setting) -> bool:
+        """Gymnasium keeps three files open for each process."""
+        needed = 3 * sum(setting.envs for setting in settings) + 64
+        return needed <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
     def vector(self, count: int) -> "gymnasium.vector.VectorEnv[Any, Any, Any]":
         from gymnasium.vector import AsyncVectorEnv

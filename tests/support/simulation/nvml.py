@@ -254,7 +254,7 @@ def _(device, link, out):
 @of_device("NvLinkErrorCounter")
 def _(device, link, counter, out):
     _nvlink(device, link)
-    _put(out, _value(device, "nvlink_errors")[counter] if link == 0 else 0)
+    _put(out, _value(device, "nvlink_errors")[counter] * (link == 0))
 
 
 @of_system("DeviceGetP2PStatus")

@@ -81,6 +81,7 @@ def unknown_card(name="NVIDIA Z9", **more):
         (under_load(900, warm=5), "NVIDIA Z9 Laptop GPU", []),
         (under_load(hot=5), "NVIDIA Z9 Laptop GPU", [("thermal", "fail")]),
         (under_load(1600), "NVIDIA Z9", []),
+        (under_load(345, idle=5), "NVIDIA Z9", []),
         (under_load(1200), "NVIDIA Z9", [("clock", "warn")]),
         (under_load(1600, set=5), "NVIDIA Z9", [("clock", "warn")]),
         (under_load(1860, set=5), "NVIDIA Z9", []),

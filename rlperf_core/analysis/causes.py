@@ -14,9 +14,9 @@ from rlperf_core.records.run import Cause, Record
 if TYPE_CHECKING:
     from rlperf_core.analysis.figures import Figure
 
-# Facts that matter only to the families that use their topic. No family uses "services".
+# Facts that matter only to the families that use their topic. No family uses "nothing".
 TOPICS = {
-    "services": "prefect|mlflow",
+    "nothing": "prefect|mlflow|number of .*",
     "mujoco": "mujoco",
     "envpool": "envpool",
     "gymnasium": "gymnasium|ale-py|opencv.*",

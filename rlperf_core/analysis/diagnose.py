@@ -27,6 +27,8 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
             return finding
         cases = (Case(run[name], judgement, good) for name in finding.metrics)
         suspicions = [each for case in cases for each in case.figure.family.causes(case)]
+        if finding.kind == "contention":  # The figure need not be low, so nothing else applies.
+            suspicions = [each for each in suspicions if each.kind.startswith("cpu_")]
         return finding.model_copy(update={"causes": ranked(suspicions)})
 
     # Busy CPUs say that a figure is in doubt, not that it is low.

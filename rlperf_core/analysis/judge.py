@@ -64,7 +64,7 @@ def judge(results: Record, history: History, policy: Policy) -> Judgement:
 
 def _notes(run: Figures, findings: Sequence[Finding]) -> Iterator[str]:
     """A note says that all is as it should be, so a family gives none on a card with a finding."""
-    troubled = [run[name] for finding in findings for name in finding.metrics]
+    troubled = [run[name] for f in findings if f.kind != "contention" for name in f.metrics]
     for family, figures in run.by_family():
         cards = [figure.numbers for figure in troubled if figure.family is family]
         yield from family.notes([figure for figure in figures if figure.numbers not in cards])

@@ -1,19 +1,19 @@
 """What cards say of their own state. None always means that a card did not say."""
 
 from datetime import datetime
-from typing import Literal
 
 from rlperf_core.records.base import Model
 
 # NVML's reasons for holding the clocks back.
-Slowdown = Literal["set", "power cap", "hardware", "warm", "hot", "brake"]
-SLOWDOWNS: dict[Slowdown, int] = {
+SLOWDOWNS = {
+    "idle": 0x01,
     "set": 0x02,
     "power cap": 0x04,
     "hardware": 0x08,
     "warm": 0x20,
     "hot": 0x40,
     "brake": 0x80,
+    "other": 0x110,  # Sync boost, or a display's clock.
 }
 
 

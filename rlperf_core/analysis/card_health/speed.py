@@ -91,7 +91,7 @@ def _locked_clock(card: Card, loaded: Sequence[Conditions]) -> str | None:
         ("", [each.sm_mhz for each in free], card.gpu.sm_max_mhz, share),
         (
             "memory ",
-            [each.memory_mhz for each in loaded],
+            [each.memory_mhz for each in loaded if "idle" not in each.slowdowns],
             card.gpu.memory_max_mhz,
             _UNEXPLAINED_CLOCK,
         ),

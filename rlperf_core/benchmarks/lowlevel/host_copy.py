@@ -138,6 +138,7 @@ def _trained_down(case: Case) -> Iterator[Suspicion]:
 def _bridge(case: Case) -> Iterator[Suspicion]:
     if not (path := PciePath.of(case.figure)):
         return
+    is_unexplained = _has_the_link(case.figure.labels) and not path.is_full and not case.then.link
     if path.bridge and path.is_full:
         yield Suspicion(
             0.9,
@@ -147,7 +148,7 @@ def _bridge(case: Case) -> Iterator[Suspicion]:
             f"{path.bridge.limit:.1f} GB/s",
             hands_on(case.figure.hardware, "Move the card to a slot that is wired to the CPU."),
         )
-    elif path.is_hidden and not path.is_full and not case.then.link:
+    elif path.is_hidden and is_unexplained:
         yield Suspicion(
             0.5,
             "hidden_bridge",

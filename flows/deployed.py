@@ -75,7 +75,7 @@ def _measure(request: Request) -> State[Any]:
     try:
         profile = request.profile or load_settings().serve.rerun_profile
         settings = load_settings(profile=profile, reason=request.reason, only=request.only)
-        if users := watch.wait_for_idle_gpus(home, settings.serve.busy_wait):
+        if users := watch.wait_for_idle_gpus(home, settings.serve.busy_wait, settings.lock_wait):
             return Completed(name="Skipped", message=f"The GPU stayed busy: {users}.")
         with open_run(settings, home, progress) as run, get_client(sync_client=True) as client:
             client.update_flow_run(

@@ -99,7 +99,7 @@ def test_judging_changes_nothing_and_its_value_cannot_be_changed():
     before, summaries = record.model_dump(), list(map(Summary.of, history))
     judgement = judge(record, History(summaries, "m"), POLICY)
     assert (record.model_dump(), summaries) == (before, list(map(Summary.of, history)))
-    assert (judgement.verdict, judgement.exit_code) == ("fail", 1)
+    assert (judgement.verdict, judgement.exit_code()) == ("fail", 1)
     with pytest.raises(dataclasses.FrozenInstanceError):
         judgement.verdict = "pass"
     with pytest.raises(TypeError):

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from driving import COMMAND, Machine, eventually, is_gone
+from rlperf_core.harness.lock import machine_lock
 from rlperf_core.processes import free_port
 from servers import http_server
 
@@ -251,3 +252,41 @@ def test_measure_notifies_too_and_a_dead_target_leaves_its_exit_code_alone(machi
         "failing",
         "recovered",
     ]
+
+
+def test_a_run_that_measured_nothing_is_an_error_and_a_pass_says_that_it_saw_no_gpu(machine):
+    machine.env["CUDA_VISIBLE_DEVICES"] = ""
+    assert "ERROR Nothing was measured: " in machine("measure", "--only", "gpu*", code=3).stdout
+    record = machine.json("measure")
+    assert record["last_good"] is None
+    assert "baseline. No GPU was checked." in machine("show").stdout
+
+
+def test_fail_on_warn_changes_only_the_exit_code_and_advice_names_the_run(machine):
+    machine.script("work", "100 70")
+    machine("measure", "--fail-on", "warn")
+    output = machine("measure", "--set", "fail_on=warn", code=1).stdout
+    record = machine.records.find("latest")
+    assert (record.verdict, f"`rlperf baseline accept {record.id}`" in output) == ("warn", True)
+
+
+def test_waiting_for_the_machine_ends_after_lock_wait(machine, monkeypatch):
+    monkeypatch.setenv("RLPERF_LOCK", machine.env["RLPERF_LOCK"])
+    with machine_lock("a stuck run", print):
+        refusal = machine("measure", "--set", "lock_wait=0.3", code=3).stderr
+    assert "still taken by a stuck run after 0.3 s" in refusal
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"), [([], 0), (["--json", "-"], 0), (["--only", "gpu*"], 3)]
+)
+def test_a_closed_pipe_keeps_the_verdicts_exit_code(arguments, code, machine):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = machine.env | {"CUDA_VISIBLE_DEVICES": ""}
+    pipes = {"stdout": writer, "stderr": writer}
+    done = subprocess.run(
+        [*COMMAND, "measure", *arguments], cwd=machine.folder, env=environment, **pipes
+    )
+    os.close(writer)
+    assert done.returncode == code

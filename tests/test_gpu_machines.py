@@ -104,6 +104,7 @@ def test_a_sick_machine_is_named_on_its_first_run_and_starts_no_baseline(
     assert (record.verdict, record.findings[0].causes[0].kind) == (verdict, cause)
     assert said in output
     assert "could not run" not in output
+    assert ("No baseline starts here" in output) == bool(record.metrics)
     assert baselines(machine) == {}
 
 

@@ -247,3 +247,8 @@ def test_a_home_that_takes_no_writes_costs_only_the_rates(check, tmp_path):
     (tmp_path / "home").write_text("not a folder")
     found = check("h100")
     assert (found.verdict, "was not stored" in found.notes[0]) == ("pass", True)
+
+
+def test_fail_on_warn_drains_a_node_with_a_lowered_limit(machine):
+    done = machine.simulate("capped", cuda=False)("health", "--fail-on", "warn", code=1)
+    assert done.stdout.startswith("WARN gpu0 has a lowered power limit")

@@ -12,10 +12,8 @@ from zoneinfo import ZoneInfo
 import httpx
 import pytest
 
-from builders import H100, run, steady
 from driving import Machine, eventually
 from rlperf_core.home import Home
-from rlperf_core.pipeline.alerts import Alerts
 from rlperf_core.pipeline.watch import wait_for_idle_gpus
 from rlperf_core.processes import free_port
 from servers import http_server, post_to_prefect
@@ -145,13 +143,6 @@ def test_a_failure_and_the_recovery_are_each_told_once(life):
 def test_trigger_without_a_server_says_so(machine):
     assert "no Prefect server" in machine("trigger", "--reason", "x", code=3).stderr
     assert "only" in machine("trigger", "--reason", "x", "--only", "a/b", code=2).stderr
-
-
-def test_a_run_that_did_not_measure_the_fault_is_no_recovery(tmp_path):
-    home, history = Home(tmp_path), steady(H100)
-    assert Alerts(home, run(H100 | {"gpu0.h2d.pinned": 3}, history)).state == "failing"
-    assert Alerts(home, run({"cpu.memory": 10}, history)).state == "failing"
-    assert Alerts(home, run(H100, history)).state == "healthy"
 
 
 def test_a_busy_gpu_is_waited_for_and_then_named(simulate, tmp_path, monkeypatch):

@@ -116,12 +116,15 @@ class History:
         return Numbering.between(run.cards, self.cards).gone
 
     def last_good(self, troubled: Collection[str] = ()) -> Summary | None:
-        """The latest run in which the troubled metrics were fine, or else that did not fail."""
+        """The latest run in which the troubled metrics were fine, or else that did not fail.
+
+        One that ended in error may have had a broken driver or library, so it is never that.
+        """
 
         def accepted(run: Summary) -> bool:
             return any(decision.kind == "accept" for decision in run.decisions)
 
-        runs = [run for run in reversed(self.runs) if run.profile != IMPORTED]
+        runs = [r for r in reversed(self.runs) if r.profile != IMPORTED and r.verdict != "error"]
         for run in runs:
             entries = [run.entries[name] for name in troubled if name in run.entries]
             if entries and (accepted(run) or all(e.sound and e.verdict != "warn" for e in entries)):

@@ -7,7 +7,7 @@ from rlperf_core.analysis.cards import numbering_for
 from rlperf_core.analysis.causes import Case, ranked
 from rlperf_core.analysis.changes import changes_since
 from rlperf_core.analysis.figures import Figure, Figures
-from rlperf_core.analysis.wording import listing
+from rlperf_core.analysis.wording import for_run, listing
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Finding, Metric, Record
 
@@ -23,13 +23,15 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
         good = numbering_for(good, record).record(good)
 
     def explained(finding: Finding) -> Finding:
-        if finding.causes:
-            return finding
-        cases = (Case(run[name], judgement, good) for name in finding.metrics)
+        cases = () if finding.causes else (Case(run[n], judgement, good) for n in finding.metrics)
         suspicions = [each for case in cases for each in case.figure.family.causes(case)]
         if finding.kind == "contention":  # The figure need not be low, so nothing else applies.
             suspicions = [each for each in suspicions if each.kind.startswith("cpu_")]
-        return finding.model_copy(update={"causes": ranked(suspicions)})
+        causes = [
+            cause.model_copy(update={"action": for_run(cause.action, record.id)})
+            for cause in finding.causes or ranked(suspicions)
+        ]
+        return finding.model_copy(update={"causes": causes})
 
     # Busy CPUs say that a figure is in doubt, not that it is low.
     low = {name for f in judgement.findings if f.kind != "contention" for name in f.metrics}

@@ -3,6 +3,13 @@
 import math
 from collections.abc import Sequence
 
+ACCEPT = "`rlperf baseline accept`"
+
+
+def for_run(advice: str, run_id: str) -> str:
+    """So that the command still means this run when it is pasted after later ones."""
+    return advice.replace(ACCEPT, f"{ACCEPT[:-1]} {run_id}`")
+
 
 def number(value: float) -> str:
     """At least three significant digits, and never an exponent in the usual range."""

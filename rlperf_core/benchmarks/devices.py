@@ -36,11 +36,12 @@ def open_gpu(number: int, position: int, context: Context) -> torch.device:
 
 def mismatch(gpu: Gpu, version: str, built_for: str | None, error: Exception) -> str:
     """Why this torch cannot run on this GPU."""
+    name = gpu.name or f"gpu{gpu.index}"
     mend = "Install a matching torch, or keep the machine's own with RLPERF_KEEP_TORCH=1"
     if re.search(r"\b802\b|system not yet initialized", str(error)):
         return f"CUDA error 802: the GPUs' NVLink fabric is not ready. {FABRIC_MANAGER}"
     if built_for is None:
-        return f"{gpu.name} is present, but torch {version} is a CPU-only build. {mend}"
+        return f"{name} is present, but torch {version} is a CPU-only build. {mend}"
     # A driver runs any CUDA of its own major version or an older one.
     if gpu.cuda and int(built_for.split(".")[0]) > int(gpu.cuda.split(".")[0]):
         return (
@@ -49,12 +50,12 @@ def mismatch(gpu: Gpu, version: str, built_for: str | None, error: Exception) ->
         )
     if "no kernel image" in str(error):
         return (
-            f"torch {version} (CUDA {built_for}) has no kernels for {gpu.name}, compute "
+            f"torch {version} (CUDA {built_for}) has no kernels for {name}, compute "
             f"capability {gpu.capability}. {mend}"
         )
     detail = str(error).strip().partition("\n")[0]
     return (
-        f"torch {version} (CUDA {built_for}) cannot start a kernel on {gpu.name} with driver "
+        f"torch {version} (CUDA {built_for}) cannot start a kernel on {name} with driver "
         f"{gpu.driver}: {detail}"
     )
 

@@ -49,7 +49,7 @@ def matches(name: str, pattern: str) -> bool:
 def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
     """In running order. A pattern or parameter that fits nothing is an error."""
     offered = _offered(settings, hardware, settings.profile)
-    everything = {benchmark.name for benchmark in offered} | _all_names(settings, hardware)
+    everything = {benchmark.name for benchmark in offered} | all_names(settings, hardware)
     for option in ("only", "skip", "benchmarks"):
         for pattern in getattr(settings, option):
             if not any(matches(name, pattern) for name in everything):
@@ -70,14 +70,14 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
 
 def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:
     """Notes on globs that can fit no metric. They are no error: `check` may use them on a table."""
-    names = _all_names(settings, hardware)
+    names = all_names(settings, hardware)
     for glob in settings.thresholds:
         start = re.split(r"[*?[]", glob)[0]
         if not any(name.startswith(start) or start.startswith(f"{name}.") for name in names):
             yield _no_match("thresholds", glob, names)
 
 
-def _all_names(settings: Settings, hardware: Hardware) -> set[str]:
+def all_names(settings: Settings, hardware: Hardware) -> set[str]:
     offered = [*_offered(settings, hardware, "full"), *_offered(settings, hardware, "burn")]
     return {benchmark.name for benchmark in offered}
 

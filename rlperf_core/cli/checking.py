@@ -23,6 +23,7 @@ def check(
             "--higher-is-better", metavar="GLOB", help="Columns that only look like times. Repeats."
         ),
     ] = None,
+    fail_on: o.FailOn = None,
     config: o.Config = None,
     assignments: o.Set = None,
     home: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -35,17 +36,17 @@ def check(
     from rlperf_core.config.loading import load_settings
     from rlperf_core.document import Block, Bullets, Paragraph
     from rlperf_core.pipeline.plan import policy_of
-    from rlperf_core.records.run import EXIT_CODES
+    from rlperf_core.records.judgement import exit_code
     from rlperf_core.reports.tables import metric_table
     from rlperf_core.store.tables import read_table
 
-    policy = policy_of(load_settings(config, assignments or ()))
+    settings = load_settings(config, assignments or (), fail_on=fail_on)
     whole = read_table(file, lower or (), higher or ())
     sheet = whole.of_last_machine()
     dates = list(filter(None, sheet.dates()))
     if dates and dates[0] > dates[-1] and dates == sorted(dates, reverse=True):
         raise UsageError(f"{file} has its newest row first. Sort it so that the newest is last.")
-    result = table_check.check(sheet.columns, policy)
+    result = table_check.check(sheet.columns, policy_of(settings))
     if not result.metrics:
         raise UsageError(f"The last row of {file} has no numbers to judge.")
     blocks: list[Block] = [metric_table(result.metrics)]
@@ -68,4 +69,4 @@ def check(
         Bullets([f"{f.severity}: {f.message}" for f in result.findings]),
     ]
     emit(blocks, json, result)
-    raise typer.Exit(EXIT_CODES[result.verdict])
+    raise typer.Exit(exit_code(result.verdict, settings.fail_on))

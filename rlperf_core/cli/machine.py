@@ -29,23 +29,26 @@ def hardware(
 
 
 def health(
-    config: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    fail_on: o.FailOn = None,
+    config: o.Config = None,
     home: o.HomeOption = None,
     json: o.Json = None,
 ) -> None:
     """Check each GPU's errors, links and slowdowns, with no load. The first line is the reason."""
     from rlperf_core.cli import output
+    from rlperf_core.config.loading import load_settings
     from rlperf_core.document import Paragraph
     from rlperf_core.pipeline.health import check_health
-    from rlperf_core.records.run import EXIT_CODES
+    from rlperf_core.records.judgement import exit_code
     from rlperf_core.reports.health import health_report, reason_line
 
+    settings = load_settings(config, fail_on=fail_on)
     output.check_writable(json)
     found = check_health(Home.locate(home))
     first = Paragraph("", reason_line(found.verdict, found.reason), found.verdict)
     rest = health_report(found.findings, found.errors, found.notes, found.cards)
     output.emit([first, *rest], json, found)
-    raise typer.Exit(EXIT_CODES[found.verdict])
+    raise typer.Exit(exit_code(found.verdict, settings.fail_on))
 
 
 def list_benchmarks(

@@ -31,6 +31,9 @@ Only = Annotated[
 Skip = Annotated[
     list[str] | None, Option("--skip", metavar="GLOB", help="Leave these benchmarks out. Repeats.")
 ]
+FailOn = Annotated[
+    str | None, Option("--fail-on", metavar="LEVEL", help="With warn, a warning exits 1 too.")
+]
 Machine = Annotated[
     str | None,
     Option(

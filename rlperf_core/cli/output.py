@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from rlperf_core.document import Block
 from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.reports.terminal import make_console, show
+from rlperf_core.reports.terminal import discard, make_console, show
 
 STDOUT = Path("-")
 
@@ -27,11 +27,11 @@ def write(path: Path, text: str) -> None:
     check_writable(path)
     try:
         if path == STDOUT:
-            sys.stdout.write(text)
+            print(text, end="", flush=True)
         else:
             path.write_text(text, encoding="utf-8")
     except BrokenPipeError:
-        raise
+        discard(sys.stdout)
     except OSError as error:
         raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
 

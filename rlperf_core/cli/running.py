@@ -22,6 +22,7 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         fail_fast: Annotated[
             bool, typer.Option("--fail-fast", help="Stop after a confirmed bandwidth failure.")
         ] = False,
+        fail_on: o.FailOn = None,
         budget: Annotated[
             str | None,
             typer.Option(
@@ -61,6 +62,7 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
             "skip": skip,
             "machine": machine,
             "reason": reason,
+            "fail_on": fail_on,
         }
         settings = load_settings(
             config, assignments or (), **chosen, fail_fast=fail_fast, budget=budget, price=price

@@ -92,6 +92,7 @@ class Notify(Table):
     slack: str | None = Field(None, pattern=r"^https?://")
     webhook: str | None = Field(None, pattern=r"^https?://")
     blocks: Globs = []
+    warnings: bool = False
 
 
 class Settings(Table):
@@ -101,6 +102,8 @@ class Settings(Table):
     only: Globs = []
     skip: Globs = []
     fail_fast: bool = False
+    fail_on: Literal["warn", "fail"] = "fail"
+    lock_wait: Duration = 3600
     retries: int = Field(2, ge=0, le=10)
     retry_delay: Duration = 2
     timeout: Annotated[Duration, Field(gt=0)] | None = None

@@ -2,11 +2,14 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rlperf_core.errors import RlperfError
+
+_POLL_SECONDS = 0.2
 
 
 def _path() -> str:
@@ -36,8 +39,18 @@ def _open(path: str) -> int:
     return descriptor
 
 
+def _take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextmanager
-def machine_lock(owner: str, on_wait: Callable[[str], object]) -> Iterator[None]:
+def machine_lock(
+    owner: str, on_wait: Callable[[str], object], seconds: float = float("inf")
+) -> Iterator[None]:
     """Hold the lock for the block. The kernel frees it however this process ends."""
     path = _path()
     try:
@@ -48,11 +61,17 @@ def machine_lock(owner: str, on_wait: Callable[[str], object]) -> Iterator[None]
             "that every rlperf on this machine can write."
         ) from error
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait(os.pread(descriptor, 1000, 0).decode(errors="replace") or "another run")
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if not _take(descriptor):
+            holder = os.pread(descriptor, 1000, 0).decode(errors="replace") or "another run"
+            on_wait(holder)
+            deadline = time.monotonic() + seconds
+            while not _take(descriptor):
+                if time.monotonic() >= deadline:
+                    raise RlperfError(
+                        f"The machine is still taken by {holder} after {seconds:g} s. End that "
+                        "run, or raise `lock_wait`."
+                    )
+                time.sleep(_POLL_SECONDS)
         with suppress(OSError):
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, owner.encode(), 0)

@@ -1,74 +1,161 @@
-"""A machine's state across runs, and who has been told of it."""
+"""What is wrong with a machine across runs, and who has been told of it."""
 
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Literal
 
 from pydantic import BaseModel
 
+from rlperf_core.analysis.wording import listing
 from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
-from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import Record
+from rlperf_core.records.judgement import HEALTH, WHOLE_RUN, Judgement
+from rlperf_core.records.run import Finding, Record
 from rlperf_core.reports.verdict import headline
 from rlperf_core.store.tracking import run_link
 
-State = Literal["healthy", "failing", "broken"]
-_WHOLE_MACHINE = ""
-_SAID = {"healthy": "recovered", "failing": "is failing", "broken": "cannot be measured"}
+State = Literal["healthy", "warning", "broken", "failing"]
+Troubles = dict[str, State]
+
+_SAID: dict[State, str] = {
+    "healthy": "recovered",
+    "warning": "has a warning",
+    "broken": "cannot be measured",
+    "failing": "is failing",
+}
+_LASTING_RUNS, _MOST_DETAILS = 3, 3
+_LISTING, _FEWER_GPUS, _ON_CARD = "", "the number of GPUs", " on "
+_NO_BENCHMARKS = (_LISTING, _FEWER_GPUS, HEALTH, WHOLE_RUN)
+# These may show only under full load, so only a run with such a load clears them.
+_SEEN_UNDER_LOAD = ("thermal", "power_brake", "slowdown", "clock")
 
 
 class _Memory(BaseModel):
-    # By benchmark: an hourly quick run must not report a recovery of what it never measured.
-    troubles: dict[str, State] = {}
-    told: dict[str, State] = {}
+    # By benchmark or card: an hourly run must not report a recovery of what it never measured.
+    troubles: Troubles = {}
+    warned: dict[str, int] = {}  # For how many of its runs in a row.
+    heard: dict[str, Troubles] = {}  # By target.
+    told: dict[str, State] = {}  # The first release kept only the machine's state for each target.
+
+    def upgrade(self) -> None:
+        for target, state in self.told.items():
+            is_current = state == _gravest(self.troubles)
+            behind: Troubles = {} if state == "healthy" else {"an earlier fault": state}
+            self.heard.setdefault(target, dict(self.troubles) if is_current else behind)
+        self.told = {}
+
+
+def _gravest(troubles: Troubles) -> State:
+    return max(troubles.values(), key=list(_SAID).index, default="healthy")
 
 
 class Alerts:
-    def __init__(self, home: Home, record: Record) -> None:
+    """`offered` are the benchmarks that still exist, and `loaded` the cards under full load."""
+
+    def __init__(
+        self,
+        home: Home,
+        record: Record,
+        warnings: bool = False,
+        offered: Collection[str] | None = None,
+        loaded: Collection[int] = (),
+    ) -> None:
         self._file, self._record = home.note("alerts", record.machine), record
-        self._judgement = judgement = Judgement.of(record)
-        self._memory = _Memory()
+        self._judgement, self._memory = Judgement.of(record), _Memory()
         with suppress(OSError, ValueError):
             self._memory = _Memory.model_validate_json(self._file.read_bytes())
-        troubles = self._memory.troubles
-        troubles.pop(_WHOLE_MACHINE, None)
-        for result in record.benchmarks:
-            if result.status == "ok":
-                troubles.pop(result.name, None)
-        troubles.update({error.benchmark: "broken" for error in judgement.errors})
-        for finding in judgement.findings:
-            if finding.severity == "fail":
-                names = [judgement.metrics[name].benchmark or name for name in finding.metrics]
-                subjects = names or [finding.benchmark or _WHOLE_MACHINE]
-                troubles.update(dict.fromkeys(subjects, "failing"))
+        self._memory.upgrade()
+        self._details: dict[str, list[str]] = {}
+        self._dropped: set[str] = set()
+        self._update(warnings, offered, loaded)
         self._save()
+
+    def _subjects(self, finding: Finding) -> Iterator[str]:
+        if finding.metrics:
+            yield from (self._judgement.metrics[name].benchmark or name for name in finding.metrics)
+        elif finding.benchmark:
+            yield finding.benchmark
+        elif finding.gpus:
+            yield from (f"{finding.kind}{_ON_CARD}gpu{number}" for number in finding.gpus)
+        else:
+            yield _FEWER_GPUS if finding.kind == "gpus" else _LISTING
+
+    def _was_looked_at(self, subject: str, loaded: Collection[int]) -> bool:
+        record, (kind, on_card, card) = self._record, subject.partition(_ON_CARD)
+        used = {n for result in record.benchmarks if result.attempts for n in result.gpus_used}
+        if on_card:
+            present = {f"gpu{gpu.index}" for gpu in record.hardware.gpus}
+            seen = loaded if kind in _SEEN_UNDER_LOAD else used
+            return card in {f"gpu{number}" for number in seen} or bool(used and card not in present)
+        if subject in (_FEWER_GPUS, HEALTH):
+            return bool(used)
+        result = record.benchmark(subject)
+        return result.status != "skipped" if result else subject in (_LISTING, WHOLE_RUN)
+
+    def _update(
+        self, warnings: bool, offered: Collection[str] | None, loaded: Collection[int]
+    ) -> None:
+        memory, now = self._memory, Troubles()
+        for finding in reversed(self._judgement.findings):
+            for subject in self._subjects(finding):
+                now[subject] = "failing" if finding.severity == "fail" else "warning"
+                self._details[subject] = [finding.message, _explanation(finding)]
+        for error in self._judgement.errors:
+            if now.get(error.benchmark) != "failing":
+                now[error.benchmark], self._details[error.benchmark] = "broken", [error.reason]
+        for subject in {*memory.troubles, *memory.warned} - now.keys():
+            is_benchmark = _ON_CARD not in subject and subject not in _NO_BENCHMARKS
+            if offered is not None and is_benchmark and subject not in offered:
+                self._dropped.add(subject)
+            if subject in self._dropped or self._was_looked_at(subject, loaded):
+                memory.troubles.pop(subject, None)
+                memory.warned.pop(subject, None)
+        for subject, state in now.items():
+            memory.warned[subject] = memory.warned.get(subject, 0) + 1
+            has_lasted = warnings and memory.warned[subject] >= _LASTING_RUNS
+            if state != "warning" or has_lasted or subject == _FEWER_GPUS:
+                memory.troubles[subject] = state
+            else:
+                memory.troubles.pop(subject, None)
 
     @property
     def state(self) -> State:
-        return max(self._memory.troubles.values(), default="healthy")  # "failing" sorts last.
+        return _gravest(self._memory.troubles)
 
     @property
     def subject(self) -> str:
         return f"rlperf: {self._record.machine} {_SAID[self.state]}"
 
-    @property
-    def body(self) -> str:
-        record, lines = self._record, [headline(self._record)]
-        for finding in [f for f in self._judgement.findings if f.severity == "fail"][:3]:
-            lines.append(finding.message)
-            lines += [
-                f"Cause: {c.title}: {c.evidence}. {c.action}" for c in finding.causes[:1]
-            ] or ["The evidence shows no cause."]
-        lines += [f"{error.benchmark}: {error.reason}" for error in self._judgement.errors[:3]]
+    def is_news_to(self, target: str) -> bool:
+        return self._memory.heard.get(target, {}) != self._memory.troubles
+
+    def body(self, target: str) -> str:
+        record, now, heard = self._record, self._memory.troubles, self._memory.heard.get(target, {})
+        new = [subject for subject, state in now.items() if heard.get(subject) != state]
+        over = [subject for subject in heard if subject not in now]
+        lines = [headline(record)]
+        for lead, subjects in (
+            ("New", new),
+            ("Recovered", [subject for subject in over if subject not in self._dropped]),
+            ("No longer measured", [subject for subject in over if subject in self._dropped]),
+            ("Still wrong", [subject for subject in now if subject not in new]),
+        ):
+            if subjects:
+                lines.append(f"{lead}: {listing([s or 'the listing' for s in subjects], 8)}.")
+            if subjects is new:
+                details = dict.fromkeys(tuple(self._details.get(subject, ())) for subject in new)
+                lines += [line for each in list(details)[:_MOST_DETAILS] for line in each]
         lines.append(run_link(record.tracking) if record.tracking else f"rlperf show {record.id}")
         return "\n".join(lines)
 
-    def is_news_to(self, target: str) -> bool:
-        return self._memory.told.get(target, "healthy") != self.state
-
     def mark_told(self, target: str) -> None:
-        self._memory.told[target] = self.state
+        self._memory.heard[target] = dict(self._memory.troubles)
         self._save()
 
     def _save(self) -> None:
         write_atomically(self._file, self._memory.model_dump_json())
+
+
+def _explanation(finding: Finding) -> str:
+    causes = (f"Cause: {c.title}: {c.evidence}. {c.action}" for c in finding.causes)
+    return next(causes, "The evidence shows no cause.")

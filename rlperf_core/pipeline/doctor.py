@@ -58,7 +58,7 @@ def examine(settings: Settings, home: Home) -> Iterator[Check]:
             yield Check(
                 f"gpu{gpu.index}",
                 "ok" if result.status == "ok" else "error",
-                result.reason or f"{gpu.name} ran a kernel",
+                result.reason or f"{gpu.name or 'it'} ran a kernel",
             )
     if hardware.gpu_error or not hardware.visible_gpus:
         yield Check(

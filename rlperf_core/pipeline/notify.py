@@ -1,4 +1,4 @@
-"""Telling people when a machine starts or stops failing."""
+"""Telling people of each change in what is wrong with a machine."""
 
 import html
 import json
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from urllib.request import Request, urlopen
 
+from rlperf_core.benchmarks.selection import all_names
 from rlperf_core.config.settings import Notify
 from rlperf_core.errors import RlperfError
 from rlperf_core.pipeline.alerts import Alerts
@@ -41,12 +42,16 @@ def _targets(settings: Notify, runner: Runner) -> Iterator[tuple[str, Send]]:
 
 
 def notify(run: Run, runner: Runner) -> None:
-    services, alerts = run.services, Alerts(run.services.home, run.record)
-    for target, send in _targets(run.plan.settings.notify, runner):
+    services, settings = run.services, run.plan.settings
+    figures = run.plan.policy.figures(run.record)
+    loaded = {number for figure in figures if figure.family.loads_card for number in figure.numbers}
+    offered = all_names(settings, run.record.hardware)
+    alerts = Alerts(services.home, run.record, settings.notify.warnings, offered, loaded)
+    for target, send in _targets(settings.notify, runner):
         if not alerts.is_news_to(target):
             continue
         try:
-            send(alerts.subject, alerts.body)
+            send(alerts.subject, alerts.body(target))
         except Exception as error:  # noqa: BLE001 - each target raises its own kinds
             # A library's message would hold the address, which is a secret.
             why = error if isinstance(error, RlperfError) else type(error).__name__

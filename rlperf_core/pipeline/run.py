@@ -66,4 +66,4 @@ class Run:
     @property
     def exit_code(self) -> int:
         unfinished = _INTERRUPTED if self.was_interrupted else 3 if self.services.problems else 0
-        return self.judgement.exit_code or unfinished
+        return self.judgement.exit_code(self.plan.settings.fail_on) or unfinished

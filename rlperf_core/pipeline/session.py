@@ -40,7 +40,9 @@ def open_run(
     select(settings, hardware)
     home.prepare()
     owner = f"a {settings.profile} run (pid {os.getpid()}, home {home.root})"
-    with machine_lock(owner, lambda other: progress.note(f"Waiting for {other} to finish.")):
+    with machine_lock(
+        owner, lambda other: progress.note(f"Waiting for {other} to finish."), settings.lock_wait
+    ):
         records = Records(home)
         known = records.summaries()
         machine = settings.machine or machine_name(hardware, known)
@@ -110,4 +112,7 @@ def _resumed(stored: dict[str, Any], current: Settings) -> Settings:
     now = current.model_dump(mode="json", exclude_unset=True)
     kept = {key: value for key, value in stored.items() if key in Settings.model_fields}
     masked = {key: now.get(key, value) for key, value in kept.items() if "***" in json.dumps(value)}
-    return validated(Settings, kept | masked | {"folder": current.folder, "notify": current.notify})
+    return validated(
+        Settings,
+        kept | masked | {key: getattr(current, key) for key in ("folder", "notify", "fail_on")},
+    )

@@ -48,11 +48,12 @@ def mark_announced(home: Home, machine: str, changes: Sequence[Change]) -> None:
     write_atomically(home.note("announced", machine), _text(changes))
 
 
-def wait_for_idle_gpus(home: Home, seconds: float) -> str | None:
+def wait_for_idle_gpus(home: Home, seconds: float, lock_wait: float = float("inf")) -> str | None:
     """None once no one else uses a visible GPU; otherwise who still does when the time is up."""
     deadline = time.monotonic() + seconds
     while True:
-        with machine_lock("a look at the GPUs", lambda _: None):  # Our own runs are not "busy".
+        # Our own runs are not "busy".
+        with machine_lock("a look at the GPUs", lambda _: None, lock_wait):
             users = [
                 f"gpu{gpu.index} has {user}"
                 for gpu in discover(home.root).visible_gpus

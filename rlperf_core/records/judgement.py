@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rlperf_core.records.run import EXIT_CODES, Change, Finding, Metric, Record, RunVerdict
 
-HEALTH = "health"  # In place of a benchmark's name.
+HEALTH, WHOLE_RUN = "health", "run"  # In place of a benchmark's name.
 
 
 class Error(NamedTuple):
@@ -43,7 +43,7 @@ class Judgement:
             record.verdict,
             record.metrics,
             record.findings,
-            errors_of(record),
+            () if record.verdict in ("pass", "warn") else errors_of(record),
             record.notes,
             record.analysis,
             record.last_good,
@@ -56,14 +56,17 @@ class Judgement:
         for name in ("findings", "notes", "analysis", "changes"):
             setattr(record, name, deepcopy(list(getattr(self, name))))
 
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self.verdict or "error"]
+    def exit_code(self, fail_on: str = "fail") -> int:
+        return exit_code(self.verdict, fail_on)
 
     @property
     def troubled(self) -> list[str]:
         """The metrics that have a finding."""
         return list(dict.fromkeys(name for finding in self.findings for name in finding.metrics))
+
+
+def exit_code(verdict: RunVerdict | None, fail_on: str = "fail") -> int:
+    return EXIT_CODES["fail" if verdict == fail_on else verdict or "error"]
 
 
 def verdict_of(findings: Sequence[Finding], has_errors: bool = False) -> RunVerdict:
@@ -75,6 +78,9 @@ def verdict_of(findings: Sequence[Finding], has_errors: bool = False) -> RunVerd
 def errors_of(record: Record) -> list[Error]:
     """A probe for a diagnosis may fail freely, and a fault in the hardware is a finding."""
     repeats = [again for again in record.rechecks if record.benchmark(again.name)]
+    if record.benchmarks and all(result.status == "skipped" for result in record.benchmarks):
+        reasons = dict.fromkeys(result.reason or "" for result in record.benchmarks)
+        return [Error(WHOLE_RUN, f"Nothing was measured: {'; '.join(reasons)}.", None, False)]
     unread = record.health and record.health.problem
     return ([Error(HEALTH, unread, None, False)] if unread else []) + [
         Error(result.name, result.reason or "", result.log, again)

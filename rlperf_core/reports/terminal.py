@@ -1,6 +1,8 @@
 """Documents and live progress in a terminal."""
 
+import os
 from collections.abc import Iterable
+from typing import IO
 
 from rich import box
 from rich import table as rich_table
@@ -17,8 +19,18 @@ _STYLES = {"pass": "green", "ok": "green", "improved": "green", "warn": "yellow"
 _STYLES |= dict.fromkeys(("fail", "failed", "error", "short"), "red")
 
 
+def discard(stream: IO[str]) -> None:
+    """The reader has left, as `head` does. The work goes on, and keeps its own exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        discard(self.file)
+
+
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, 160)  # A log file has no edge to wrap tables at.
     return console

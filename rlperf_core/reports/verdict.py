@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rlperf_core.analysis.confirmation import DIP
-from rlperf_core.analysis.wording import count, listing
+from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing
 from rlperf_core.document import Block, Bullets, Code, Paragraph
 from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import IMPORTED, Finding, Record
+from rlperf_core.records.run import IMPORTED, Finding, Metric, Record
 
 _FINDINGS_SHOWN = 5
 
@@ -29,7 +29,11 @@ def _on_errors(record: Record, judgement: Judgement) -> str:
     hardware = record.hardware
     problems = {hardware.gpu_error, *(gpu.problem for gpu in hardware.gpus)}
     failed = [error.benchmark for error in judgement.errors if not error.again]
-    reasons = (error.reason for error in judgement.errors if error.reason in problems)
+    reasons = (
+        e.reason
+        for e in judgement.errors
+        if e.reason in problems or not record.benchmark(e.benchmark)
+    )
     if reason := next(reasons, None if failed else hardware.gpu_error):
         return reason
     return f"{listing(failed) or 'A second measurement'} could not run."
@@ -52,22 +56,18 @@ def headline(record: Record) -> str:
     if not judged:
         return "Nothing was measured."
     compared = sum(metric.baseline is not None for metric in judged)
-    if not compared:
-        return (
-            f"No fault found in {count(len(judged), 'metric')}. With no earlier run, they start "
-            "the baseline."
-        )
-    return (
-        f"No fault found in {count(len(judged), 'metric')}; {compared} had a baseline to "
-        "compare with."
-    )
+    against = f"; {compared} had a baseline to compare with."
+    start = against if compared else ". With no earlier run, they start the baseline."
+    on_gpu = any(result.gpus_used and result.measurements for result in record.benchmarks)
+    unchecked = "" if on_gpu and record.hardware.gpus else " No GPU was checked."
+    return f"No fault found in {count(len(judged), 'metric')}{start}{unchecked}"
 
 
 def _subjects(finding: Finding) -> list[str]:
     return finding.metrics or [f"gpu{number}" for number in finding.gpus]
 
 
-def _findings(findings: Sequence[Finding], said: str) -> Iterator[Block]:
+def _findings(findings: Sequence[Finding], said: str, run_id: str) -> Iterator[Block]:
     """Findings that share their likeliest cause share one explanation."""
     groups: defaultdict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
@@ -88,13 +88,15 @@ def _findings(findings: Sequence[Finding], said: str) -> Iterator[Block]:
                 yield Paragraph(cause.action, "What to do:")
         if not group[0].causes and any(finding.metrics for finding in group):
             yield Paragraph("the evidence shows none.", "Cause:")
-            yield Paragraph(
-                "Run again later. If this level is the new normal, `rlperf baseline "
-                "accept` takes it.",
-                "What to do:",
-            )
+            action = f"Run again later. If this level is the new normal, {ACCEPT} takes it."
+            yield Paragraph(for_run(action, run_id), "What to do:")
         elif not group[0].causes and group[0].kind == "claim":
             yield Paragraph("Send this report to the host, or rent another machine.", "What to do:")
+
+
+def _starts_no_baseline(metric: Metric) -> bool:
+    is_first = metric.verdict and (metric.baseline is None or metric.borrowed)
+    return bool(is_first and (metric.suspect or metric.verdict == "fail"))
 
 
 def verdict_blocks(record: Record) -> list[Block]:
@@ -102,14 +104,19 @@ def verdict_blocks(record: Record) -> list[Block]:
     blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
     if judgement.analysis:
         blocks.append(Paragraph(" ".join(judgement.analysis)))
-    blocks += _findings(judgement.findings, said)
+    blocks += _findings(judgement.findings, said, record.id)
     broken: defaultdict[str, list[str]] = defaultdict(list)
     for error in judgement.errors:
+        if error.reason == said and not record.benchmark(error.benchmark):
+            continue
         why = "not measured" if error.reason == said else error.reason.rstrip(".")
         log = f" (see {error.log})" if error.log else ""
         broken[f"{why}{log}."].append(error.benchmark + " (again)" * error.again)
     if broken:
         blocks.append(Bullets([f"error: {listing(names)}: {why}" for why, names in broken.items()]))
+    if unfit := [n for n, m in judgement.metrics.items() if _starts_no_baseline(m)]:
+        why = "a result that is suspect or has failed cannot be one"
+        blocks.append(Paragraph(f"No baseline starts here for {listing(unfit, 3)}: {why}."))
     blocks += [Paragraph(note, "Note:") for note in judgement.notes]
     if dips := [name for name, metric in judgement.metrics.items() if metric.note == DIP]:
         blocks.append(Paragraph(f"{listing(dips, 6)} dipped, but recovered in a fresh process."))

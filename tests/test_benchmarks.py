@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 
@@ -11,6 +12,8 @@ import builders
 from contract import assert_contract
 from rlperf_core.benchmarks import devices
 from rlperf_core.benchmarks.catalogue import catalogue
+from rlperf_core.benchmarks.envs.engine import Setting
+from rlperf_core.benchmarks.envs.gym_vector import ForLoop
 from rlperf_core.benchmarks.rl import ppo
 from rlperf_core.benchmarks.selection import select
 from rlperf_core.config.loading import load_settings
@@ -154,3 +157,9 @@ def test_users_own_workloads_need_only_a_table(table, outcome, context, tmp_path
     else:
         assert outcome in result.reason
         assert not result.failures[0].retryable
+
+
+@pytest.mark.parametrize(("atari", "work"), [(True, 12), (False, 3)])
+def test_an_atari_step_counts_four_frames_and_any_other_step_one(atari, work):
+    engine = ForLoop(name="x", atari=atari)
+    assert engine.workload(Setting(1, 3, 3), gymnasium.spaces.Discrete(2), print).work == work

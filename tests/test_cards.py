@@ -8,6 +8,7 @@ from rlperf_core.analysis.listings import same_model
 from rlperf_core.benchmarks.lowlevel.products import PRECISIONS, Product
 from rlperf_core.harness.benchmark import HardwareFault, Incorrect
 from rlperf_core.records.hardware import Cpu
+from rlperf_core.records.results import Others
 from rlperf_core.records.run import Decision
 
 BIG, SMALL = "NVIDIA GeForce RTX 4090", "NVIDIA GeForce RTX 3060"
@@ -29,7 +30,7 @@ def memories(*values):
         ([(SMALL, "b")], (330,), [330], "warn"),
         ([(BIG, "a"), (SMALL, "new")], (900, 100), [900, 330], "fail"),
         ([(SMALL, "new"), (BIG, "a")], (330, 900), [330, 900], "pass"),
-        ([(BIG, "a"), ("NVIDIA T4", "new")], (900, 100), [900, None], "pass"),
+        ([(BIG, "a"), ("NVIDIA T4", "new")], (900, 100), [900, None], "warn"),
         ([(None, "b"), (BIG, "a")], (330, 900), [330, 900], "pass"),
     ],
 )
@@ -125,6 +126,18 @@ def test_an_accepted_run_excuses_no_job_that_it_did_not_have():
     first = run({FP32: 30}, gpus=unknown_card())
     first.decisions.append(Decision(kind="accept", reason=""))
     assert run({FP32: 30}, [first], unknown_card(), gpu_others=["pid 7"]).verdict == "warn"
+
+
+@pytest.mark.parametrize(("later_gb", "verdict"), [(1.2, "pass"), (70, "warn")])
+def test_an_accepted_job_excuses_no_larger_one(later_gb, verdict):
+    def beside(gigabytes, earlier=()):
+        record = run({FP32: 30}, gpus=unknown_card())
+        record.benchmarks[0].telemetry.others = {0: Others(jobs=["ollama"], held_gb=gigabytes)}
+        return judged(record, earlier)
+
+    first = beside(1.1)
+    first.decisions.append(Decision(kind="accept", reason="it lives here"))
+    assert (first.verdict, beside(later_gb, [first]).verdict) == ("warn", verdict)
 
 
 @pytest.mark.parametrize(

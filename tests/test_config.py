@@ -1,11 +1,16 @@
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
+from builders import gpu
 from rlperf_core.benchmarks.selection import idle_thresholds, select
 from rlperf_core.config.loading import load_settings
 from rlperf_core.errors import UsageError
+from rlperf_core.home import Home
+from rlperf_core.pipeline.plan import Plan
 from rlperf_core.records.hardware import Hardware
 
 
@@ -130,3 +135,12 @@ def test_doctor_names_a_broken_library_and_the_command_that_mends_it(machine):
         ("ok", 1),
         ("failed", 1),
     ]
+
+
+def test_settings_for_other_benchmarks_neither_stop_nor_weaken_a_burn_in():
+    others = ("benchmarks.gpu*.pageable=false", "benchmarks.gpu*.mebibytes=64", "timeout=60")
+    settings = load_settings(None, others, profile="burn", budget="1h")
+    plan = Plan.make(settings, Hardware(gpus=[gpu()]), Home(Path()), time.monotonic())
+    [burn] = plan.benchmarks
+    assert (burn.seconds, burn.pattern_mebibytes, plan.cuts) == (3600, 0, None)
+    assert plan.timeout(burn) > 3600

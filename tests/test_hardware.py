@@ -207,3 +207,8 @@ def test_the_machine_name_survives_software_and_link_changes_and_a_lost_gpu():
     assert machine_name(moved, [Summary.of(first)]) == first.machine
     moved.gpus[0].uuid = "GPU-elsewhere"
     assert machine_name(moved, [Summary.of(first)]) != first.machine
+
+
+def test_an_emulated_port_is_no_slot(simulate, tmp_path):
+    simulate("kvm_hidden")
+    assert discover(tmp_path).gpus[0].pcie.slot is None

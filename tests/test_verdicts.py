@@ -12,7 +12,7 @@ from rlperf_core.pipeline.plan import Plan
 from rlperf_core.pipeline.run import Run, Services
 from rlperf_core.records.hardware import Cpu
 from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import Decision
+from rlperf_core.records.run import Decision, Tracking
 
 PINNED, FP32, PPO = "gpu0.h2d.pinned", "gpu0.matmul.fp32", "rl.ppo.reference.cuda"
 
@@ -280,3 +280,16 @@ def test_accepting_silences_a_health_check_until_the_figure_falls_again():
         "pass",
         "fail",
     ]
+
+
+def test_a_run_that_was_deleted_in_mlflow_is_no_baseline():
+    kept, deleted = run({FP32: 50}), run({FP32: 30})
+    deleted.tracking = Tracking(uri="home", experiment_id="1", run_id="x", deleted=True)
+    metric = run({FP32: 50}, [kept, deleted]).metrics[FP32]
+    assert (metric.baseline, metric.baseline_runs) == (50, 1)
+
+
+def test_the_last_good_run_is_never_one_that_ended_in_error():
+    good, broken = steady(H100, runs=2)
+    broken.verdict = "error"
+    assert run(H100 | {FP32: 30}, [good, broken]).last_good == good.id

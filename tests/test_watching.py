@@ -15,8 +15,10 @@ from rlperf_core.hardware import gpu_jobs, load
 from rlperf_core.hardware.discovery import discover
 from rlperf_core.hardware.nvml import nvml_handle
 from rlperf_core.hardware.telemetry import recording
+from rlperf_core.harness import supervisor
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.harness.meter import Meter
+from rlperf_core.harness.parallel import process_group
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.processes import owned
 from rlperf_core.records.results import Measurement
@@ -74,7 +76,7 @@ def test_telemetry_sums_up_the_gpu_and_sees_a_job_that_starts_later(simulate, tm
     card = H100 | {"sm_mhz": 1200, "temperature": 88, "reasons": WARM | POWER_CAP, "power_mw": None}
     desktop = [(4_000_001, 25), (4_000_002, 176)]
     folder = simulate(machine(card | {"others": desktop}))
-    with recording([0], discover(tmp_path).gpus[0]) as recorder:
+    with recording([0], discover(tmp_path).gpus) as recorder:
         host.describe(
             folder, machine(card | {"others": [*desktop, (7, 600), (8, 3000)], "replays": 12})
         )
@@ -144,3 +146,29 @@ def test_a_search_opens_no_more_subprocesses_than_the_limit_allows(monkeypatch):
     engine, (large, small) = Subprocess(name="x"), (Setting(n, n, n) for n in (256, 32))
     assert [engine.can_hold(large), engine.can_hold(large, large)] == [True, False]
     assert engine.can_hold(small, large)
+
+
+def test_each_of_several_cards_is_watched_for_jobs_and_xids(simulate, tmp_path):
+    busy = H100 | {"others": [(4_000_001, 30_000)]}
+    folder = simulate(machine(H100, busy))
+    with recording([0], discover(tmp_path).gpus) as recorder:
+        host.describe(folder, machine(H100 | {"xids": [74]}, busy))
+    assert recorder.telemetry.xids == {0: [74], 1: []}
+    assert {number: found.held_gb for number, found in recorder.telemetry.others.items()} == {1: 30}
+
+
+def test_a_groups_window_lasts_until_its_slowest_worker_is_done():
+    @contextmanager
+    def member(seconds):
+        yield Workload(step=lambda: time.sleep(seconds), work=1, check=lambda: None)
+
+    with process_group([partial(member, 0), partial(member, 0.3)]) as group:
+        assert group.window(0).seconds >= 0.3
+
+
+def test_a_child_gets_none_of_the_variables_that_distort_a_measurement(context, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    environment = supervisor._environment(Subprocess(name="x"), context)
+    assert not {"NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING"} & environment.keys()
+    assert environment["CUDA_VISIBLE_DEVICES"] == ""

@@ -34,8 +34,8 @@ class History:
         own = [run for run in kept if run.machine == machine]
         latest = (run.cards for run in reversed(own) if any(card.uuid for card in run.cards))
         self.cards = next(latest, []) if cards is None else cards
-        numbering = cache(lambda then: Numbering.between(then, self.cards))
-        self.runs = [numbering(tuple(run.cards)).summary(run) for run in own]
+        self._numbering = cache(lambda then: Numbering.between(then, self.cards))
+        self.runs = [self._numbering(tuple(run.cards)).summary(run) for run in own]
         self._others = [run for run in kept if run.machine != machine and run.cards]
         self.decisions: list[tuple[int, Decision]] = sorted(
             ((at, decision) for at, run in enumerate(self.runs) for decision in run.decisions),
@@ -83,8 +83,10 @@ class History:
         entries = (run.entries.get(metric) for run in self.accepted_runs())
         return any(entry and not entry.void for entry in entries)
 
-    def has_accepted(self, kind: str, gpu: int) -> bool:
-        return any((kind, gpu) in run.card_findings for run in self.accepted_runs())
+    def accepted_sizes(self, kind: str, gpu: int) -> list[float]:
+        """Of the findings of this kind on this card, in the runs that were accepted."""
+        findings = (each for run in self.accepted_runs() for each in run.card_findings)
+        return [size for *which, size in findings if which == [kind, gpu]]
 
     def accepted_limits(self, gpu: int) -> list[float]:
         """Of power, in watts."""
@@ -105,15 +107,14 @@ class History:
                     values[run.machine].append(entry.value)
         return [value for own in values.values() for value in own[-_BORROWED_PER_MACHINE:]]
 
-    def fullest(self) -> Summary | None:
-        """The latest run with the most GPUs, since the latest decision."""
+    def latest_with_other_cards(self) -> tuple[Summary, Sequence[Card]] | None:
+        """Since the latest decision: a run with cards that nothing stands in for, and those."""
         at, decision = self.decisions[-1] if self.decisions else (0, None)
         since = self.runs[at + bool(decision and decision.kind == "reset") :]
-        measured = (run for run in reversed(since) if run.profile != IMPORTED)
-        return max(measured, key=lambda run: len(run.cards), default=None)
-
-    def gone_since(self, run: Summary) -> Sequence[Card]:
-        return Numbering.between(run.cards, self.cards).gone
+        for run in (run for run in reversed(since) if run.profile != IMPORTED):
+            if gone := self._numbering(tuple(run.cards)).gone:
+                return run, gone
+        return None
 
     def last_good(self, troubled: Collection[str] = ()) -> Summary | None:
         """The latest run in which the troubled metrics were fine, or else that did not fail.

@@ -84,7 +84,7 @@ class Numbering:
         renumbered = {
             "entries": entries,
             "cards": [card._replace(index=self.number(card.index)) for card in run.cards],
-            "card_findings": [(kind, numbers[n]) for kind, n in run.card_findings if n in numbers],
+            "card_findings": [(k, numbers[n], x) for k, n, x in run.card_findings if n in numbers],
         }
         return run.model_copy(update=renumbered)
 

@@ -1,6 +1,6 @@
 """Findings on the machine and its cards, rather than on a figure."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.card_health import speed
@@ -11,10 +11,13 @@ from rlperf_core.analysis.card_health.examination import (
     not_checked,
 )
 from rlperf_core.analysis.card_health.subject import Card
-from rlperf_core.analysis.figures import Figures
+from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import count, listing
 from rlperf_core.records.health import CardState
+from rlperf_core.records.results import Others
 from rlperf_core.records.run import Cause, Finding, Record
+
+_MAY_GROW = 1.5
 
 
 def machine_findings(run: Figures, history: History, lost: Collection[str]) -> Iterator[Finding]:
@@ -50,7 +53,10 @@ def _is_normal(finding: Finding, record: Record, history: History, lost: Collect
     number = finding.gpus[0]
     if finding.kind == "power_limit":
         return is_accepted_limit(finding, record.hardware, history.accepted_limits(number))
-    return history.has_accepted(finding.kind, number) and finding.spoils.keys().isdisjoint(lost)
+    sizes = history.accepted_sizes(finding.kind, number)
+    return any(
+        finding.size <= _MAY_GROW * size for size in sizes
+    ) and finding.spoils.keys().isdisjoint(lost)
 
 
 def _examinations(record: Record) -> list[Examination]:
@@ -65,21 +71,31 @@ def _examinations(record: Record) -> list[Examination]:
 
 
 def _with_announced(state: CardState, record: Record) -> CardState:
-    results = (r for r in [*record.benchmarks, *record.rechecks] if r.gpu == state.index)
-    codes = [code for result in results for code in result.telemetry.xids]
+    results = [*record.benchmarks, *record.rechecks]
+    codes = [code for result in results for code in result.telemetry.xids.get(state.index, ())]
     return state.model_copy(update={"announced": codes})
 
 
 def _under_load(run: Figures) -> Iterator[Finding]:
     for gpu in run.record.hardware.gpus:
-        card, figures = Card(gpu, run.record.hardware), [f for f in run.judged if f.gpu is gpu]
-        seen = [figure.conditions for figure in figures]
-        yield from speed.held_back(
-            card, seen, [f.conditions for f in figures if f.family.loads_card]
-        )
-        for finding in speed.other_jobs(card, seen):
-            finding.spoils = {figure.name: "" for figure in figures if figure.conditions.gpu_others}
-            yield finding
+        card, alone = Card(gpu, run.record.hardware), [f for f in run.judged if f.gpu is gpu]
+        loaded = [figure.conditions for figure in alone if figure.family.loads_card]
+        yield from speed.held_back(card, [figure.conditions for figure in alone], loaded)
+        yield from _shared(card, [figure for figure in run.judged if gpu.index in figure.numbers])
+
+
+def _shared(card: Card, figures: Sequence[Figure]) -> Iterator[Finding]:
+    found = {
+        figure.name: others
+        for figure in figures
+        for late in [Others(jobs=figure.conditions.gpu_others, held_gb=0)]
+        if (others := figure.result.telemetry.others.get(card.gpu.index, late)).jobs
+    }
+    if found:
+        largest = max(found.values(), key=lambda others: others.held_gb)
+        finding = speed.other_jobs(card, largest.jobs)
+        finding.size, finding.spoils = largest.held_gb, dict.fromkeys(found, "")
+        yield finding
 
 
 def _faults(record: Record) -> Iterator[Finding]:
@@ -98,25 +114,28 @@ def _faults(record: Record) -> Iterator[Finding]:
 
 
 def _missing(record: Record, history: History) -> Iterator[Finding]:
-    fullest, now = history.fullest(), len(record.hardware.gpus)
-    if not fullest or now >= len(fullest.cards) or (record.hardware.gpu_error and not now):
+    """Only a warning: a container or a job may simply have been given other cards."""
+    now = len(record.hardware.gpus)
+    if (record.hardware.gpu_error and not now) or not any(r.gpus_used for r in record.benchmarks):
         return
-    if not any(result.gpus_used for result in record.benchmarks):
+    if not (found := history.latest_with_other_cards()):
         return
-    gone = [f"{card.name or 'GPU'} ({card.uuid})" for card in history.gone_since(fullest)]
-    # Only a warning: a container or a job may simply have been given fewer.
+    earlier, cards = found
+    gone = listing([f"{card.name or 'GPU'} ({card.uuid})" for card in cards])
+    how = f"this machine shows {count(now, 'GPU')}, but run {earlier.id} had {len(earlier.cards)}"
+    if now >= len(earlier.cards):
+        how = f"another model has taken the place of {gone}, which run {earlier.id} had"
     yield Finding(
         kind="gpus",
         severity="warn",
-        message=f"A GPU is missing: this machine shows {count(now, 'GPU')}, but run {fullest.id} "
-        f"had {len(fullest.cards)}.",
+        message=f"A GPU is missing: {how}.",
         causes=[
             Cause(
                 kind="missing_gpu",
                 title="a card was lost or taken away",
-                evidence=f"the driver no longer lists {listing(gone)}",
-                action="Look for Xid errors in dmesg, and reboot. If it is meant to be gone, "
-                "`rlperf baseline accept` makes that normal.",
+                evidence=f"the driver no longer lists {gone}",
+                action="If it is meant to be gone, `rlperf baseline accept` makes that normal. "
+                "Otherwise look for Xid errors in dmesg and reboot, or ask the host.",
             )
         ],
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlperf_core.benchmarks.burn import Burn
+from rlperf_core.benchmarks.burn import burn_benchmarks
 from rlperf_core.benchmarks.envs import gym_vector, pool
 from rlperf_core.benchmarks.envs.sample_factory_row import SampleFactory
 from rlperf_core.benchmarks.links import link_benchmarks
@@ -28,7 +28,7 @@ def catalogue(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
     gpus = [gpu for gpu in hardware.gpus if gpu.visible] or [Gpu(index=0)]
     first = (hardware.visible_gpus or gpus)[0]
     if profile == "burn":
-        yield from (Burn(name=f"gpu{g.index}.burn", gpu=g.index, size=_side(g)) for g in gpus)
+        yield from burn_benchmarks(gpus)
         return
     for gpu in gpus:
         yield from _gpu(gpu)
@@ -52,14 +52,11 @@ def _fitted(largest: int, gpu: Gpu, share: float) -> int:
     return largest
 
 
-def _side(gpu: Gpu) -> int:
-    """Three FP32 matrices of 8192² take 768 MiB."""
-    return 8192 if _fitted(768, gpu, 0.25) == 768 else 4096
-
-
 def _gpu(gpu: Gpu) -> Iterator[Benchmark]:
     name, index = f"gpu{gpu.index}", gpu.index
-    yield Matmul(name=f"{name}.matmul", gpu=index, size=_side(gpu))
+    # Three FP32 matrices of 8192² take 768 MiB, and checking them needs two more.
+    size = 8192 if _fitted(768, gpu, 0.25) == 768 else 4096
+    yield Matmul(name=f"{name}.matmul", gpu=index, size=size)
     yield Transfer(name=f"{name}.h2d", gpu=index, mebibytes=_fitted(512, gpu, 0.15))
     yield Transfer(
         name=f"{name}.d2h", gpu=index, mebibytes=_fitted(512, gpu, 0.15), direction="d2h"

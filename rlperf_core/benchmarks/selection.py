@@ -49,14 +49,15 @@ def matches(name: str, pattern: str) -> bool:
 def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
     """In running order. A pattern or parameter that fits nothing is an error."""
     offered = _offered(settings, hardware, settings.profile)
-    everything = {benchmark.name for benchmark in offered} | all_names(settings, hardware)
+    known = [*offered, *_of_any_profile(settings, hardware)]
+    everything = {benchmark.name for benchmark in known}
     for option in ("only", "skip", "benchmarks"):
         for pattern in getattr(settings, option):
             if not any(matches(name, pattern) for name in everything):
                 raise UsageError(_no_match(option, pattern, everything))
     chosen = [
         benchmark
-        for benchmark in _adjusted(offered, settings)
+        for benchmark in _adjusted(offered, known, settings)
         if any(matches(benchmark.name, pattern) for pattern in settings.only or ["*"])
         and not any(matches(benchmark.name, pattern) for pattern in settings.skip)
     ]
@@ -77,9 +78,12 @@ def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:
             yield _no_match("thresholds", glob, names)
 
 
+def _of_any_profile(settings: Settings, hardware: Hardware) -> list[Benchmark]:
+    return [*_offered(settings, hardware, "full"), *_offered(settings, hardware, "burn")]
+
+
 def all_names(settings: Settings, hardware: Hardware) -> set[str]:
-    offered = [*_offered(settings, hardware, "full"), *_offered(settings, hardware, "burn")]
-    return {benchmark.name for benchmark in offered}
+    return {benchmark.name for benchmark in _of_any_profile(settings, hardware)}
 
 
 def _no_match(option: str, pattern: str, names: set[str]) -> str:
@@ -137,12 +141,15 @@ def _custom(settings: Settings, hardware: Hardware, profile: Profile) -> Iterato
             yield benchmark
 
 
-def _adjusted(benchmarks: list[Benchmark], settings: Settings) -> list[Benchmark]:
+def _adjusted(
+    benchmarks: list[Benchmark], everything: list[Benchmark], settings: Settings
+) -> list[Benchmark]:
     """Apply [benchmarks."glob"] tables. A glob sets a parameter wherever it exists."""
     changes: dict[str, dict[str, Any]] = {benchmark.name: {} for benchmark in benchmarks}
     for pattern, values in settings.benchmarks.items():
         matched = [benchmark for benchmark in benchmarks if matches(benchmark.name, pattern)]
-        known = {key for benchmark in matched for key in (*benchmark.parameters(), "timeout")}
+        anywhere = (benchmark for benchmark in everything if matches(benchmark.name, pattern))
+        known = {key for benchmark in anywhere for key in (*benchmark.parameters(), "timeout")}
         for key, value in values.items():
             if matched and key not in known:
                 raise UsageError(

@@ -58,7 +58,8 @@ def _why_none(readout: dict[str, Any], on_bus: list[str]) -> str | None:
     refusal = readout.get("refusal")
     if silence := readout.get("silence"):
         return (
-            f"The NVIDIA driver {silence}. Look for Xid errors in dmesg, and reboot. {_IF_RENTED}"
+            f"The NVIDIA driver {silence}. If it is only slow to wake, keep it loaded with "
+            f"nvidia-smi -pm 1. Otherwise look for Xid errors in dmesg, and reboot. {_IF_RENTED}"
         )
     if refusal and refusal["error"] == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
         return (

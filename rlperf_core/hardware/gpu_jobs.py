@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 
 from rlperf_core.hardware.nvml import ask, ask_first, nvml_handle
+from rlperf_core.records.results import Others
 
 _LARGE_JOB, _BUSY_PERCENT = 1e9, 20
 # A compositor holds tens of MB, a remote-desktop daemon about 200, and a CUDA context more.
@@ -59,7 +60,13 @@ def own_part(handle: Any, mig_uuid: str | None) -> Any:
     return ask("DeviceGetHandleByUUID", mig_uuid) if mig_uuid else handle
 
 
+def others_on(handle: Any, mig_uuid: str | None) -> Others | None:
+    part = None if handle is None else own_part(handle, mig_uuid)
+    if part is None or not (found := jobs(part)):
+        return None
+    return Others(jobs=found, held_gb=sum(filter(None, processes(part).values())) / 1e9)
+
+
 def gpu_users(index: int, mig_uuid: str | None = None) -> list[str]:
     with nvml_handle(index) as handle:
-        part = own_part(handle, mig_uuid)
-        return [] if part is None else jobs(part)
+        return others.jobs if (others := others_on(handle, mig_uuid)) else []

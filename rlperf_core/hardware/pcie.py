@@ -41,6 +41,7 @@ def add_topology(system: Sysroot, gpu: Gpu) -> None:
 def _link(system: Sysroot, device: Path, width_file: str) -> Link | None:
     speed = (system.text(device / "max_link_speed") or "?").split()[0].removesuffix(".0")
     width = system.number(device / width_file)
-    if speed not in _GENERATIONS or not width or width > 32:  # Unknown widths read 0, 63 or 255.
+    # Unknown widths read 0, 63 or 255. No real port has 32 lanes, but QEMU's emulated ones do.
+    if speed not in _GENERATIONS or not width or width > 16:
         return None
     return Link(gen=_GENERATIONS[speed], width=width)

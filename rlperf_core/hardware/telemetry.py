@@ -5,8 +5,8 @@ import select
 import threading
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any
 
@@ -27,7 +27,7 @@ _INTERVAL = 0.25
 # Where readings are slow, the interval grows until they take this share of one CPU.
 _MAX_COST = 0.005
 _READINGS_PER_FIGURE = 2
-_SLOW_READING = 0.1  # Seconds. With a driver this slow, readings keep to what is vital.
+_SLOW_READING = 0.05  # Seconds. Where what is vital takes this long, the rest is left out.
 _THROTTLES = {
     0x04: "power cap",
     0x08: "hardware slowdown",
@@ -43,30 +43,29 @@ class Recorder:
     The benchmark writes SAMPLING_BEGINS to `bell` for each figure, which is then read at once.
     """
 
-    def __init__(self, cpus: Collection[int], handle: Any, mig_uuid: str | None) -> None:
+    def __init__(self, cpus: Collection[int], handle: Any, gpu: Gpu | None) -> None:
         self.telemetry = Telemetry()
         self._ear, self.bell = os.pipe()
         self._cpus, self._handle = cpus, handle
-        self._part = None if handle is None else gpu_jobs.own_part(handle, mig_uuid)
+        self._number = gpu.index if gpu else -1
+        self._part = (
+            None if handle is None else gpu_jobs.own_part(handle, gpu.mig_uuid if gpu else None)
+        )
         self._cpu_stat = cgroups.throttling_file(Sysroot())
         self._counters = Counters.read(cpus, self._cpu_stat)
-        # Read before the benchmark starts: in a container NVML gives the host's process ids, so
-        # ours cannot be told from others by id later.
-        self._gpu_others = [] if self._part is None else gpu_jobs.jobs(self._part)
         self._there_before = {} if self._part is None else gpu_jobs.processes(self._part)
         self._idle_traffic = None if handle is None else _pcie_traffic(handle)
         self.began = time.monotonic()
 
     def run(self) -> None:
-        owed, is_slow = 0, False
+        owed = 0
         due = self.began + (0 if self._handle is not None else _INTERVAL)
         while (heard := self._listen(due)) != _STOP:
             if heard and self._handle is None:
                 continue
             owed = _READINGS_PER_FIGURE if heard else owed
             start = time.monotonic()
-            self._sample(whole=not is_slow)
-            is_slow |= time.monotonic() - start > _SLOW_READING
+            self._sample(whole=not self.telemetry.seconds)  # The counters' first values.
             owed = max(0, owed - 1)
             affordable = self.began + time.thread_time() / _MAX_COST
             due = start + _INTERVAL if owed else max(time.monotonic() + _INTERVAL, affordable)
@@ -86,14 +85,17 @@ class Recorder:
         os.write(self.bell, _STOP)
         os.close(self.bell)
 
-    def _sample(self, whole: bool) -> None:
+    def _sample(self, whole: bool = False) -> None:
         counters = Counters.read(self._cpus, self._cpu_stat)
         row: Row = {"load": os.getloadavg()[0]}
         if counters.at - self._counters.at >= _INTERVAL / 2:  # CPU time comes in ticks of 10 ms.
             row |= counters.since(self._counters)
             self._counters = counters
         if self._handle is not None:
-            row |= _vital(self._handle) | (self._details() if whole else {})
+            start = time.monotonic()
+            row |= _vital(self._handle)
+            if whole or time.monotonic() - start < _SLOW_READING:
+                row |= self._details()
         series, earlier = self.telemetry.series, len(self.telemetry.seconds)
         for name in dict.fromkeys([*series, *row]):
             rounded = None if (value := row.get(name)) is None else round(value, 3)
@@ -145,21 +147,31 @@ class Recorder:
                 if sum(bool(mask & bit) for mask in masks) >= max(1, len(masks) / 4)
             }
         )
-        state.gpu_others = self._gpu_others
-        if alone and not state.gpu_others and (typical("gpu_processes") or 0) > 1:
+        others = self.telemetry.others.get(self._number)
+        state.gpu_others = others.jobs if others else []
+        crowded = sum(count > 1 for count in self._during("gpu_processes", window))
+        if alone and not state.gpu_others and crowded >= _READINGS_PER_FIGURE:
             state.gpu_others = ["a process that started during the benchmark"]
         state.idle_pcie_gb_s = self._idle_traffic
 
 
 @contextmanager
-def recording(cpus: Collection[int], gpu: Gpu | None) -> Iterator[Recorder]:
-    with nullcontext() if gpu is None else nvml_handle(gpu.index) as handle:
-        recorder = Recorder(cpus, handle, gpu.mig_uuid if gpu else None)
+def recording(cpus: Collection[int], gpus: Sequence[Gpu]) -> Iterator[Recorder]:
+    """Each card is watched for other jobs and Xids. Only a lone one gets time series."""
+    with ExitStack() as stack:
+        handles = {gpu.index: stack.enter_context(nvml_handle(gpu.index)) for gpu in gpus}
+        # Before the benchmark starts: in a container NVML gives the host's process ids, so ours
+        # cannot be told from others by id later.
+        others = {gpu.index: gpu_jobs.others_on(handles[gpu.index], gpu.mig_uuid) for gpu in gpus}
+        lone = gpus[0] if len(gpus) == 1 else None
+        recorder = Recorder(cpus, handles[lone.index] if lone else None, lone)
+        recorder.telemetry.others = {number: found for number, found in others.items() if found}
+        for number, handle in handles.items():
+            recorder.telemetry.xids[number] = stack.enter_context(xids.announced(handle))
         thread = threading.Thread(target=recorder.run, daemon=True)
         thread.start()
         try:
-            with xids.announced(handle) as recorder.telemetry.xids:
-                yield recorder
+            yield recorder
         finally:
             recorder.stop()
             thread.join(5)

@@ -102,8 +102,9 @@ class _Child:
     """It runs, and is watched, until `stack` closes."""
 
     def __init__(self, benchmark: Benchmark, context: Context, stack: ExitStack) -> None:
-        self.benchmark, gpu = benchmark, context.hardware.gpu(benchmark.gpu)
-        self._recorder = stack.enter_context(recording(context.hardware.cpu.allowed, gpu))
+        self.benchmark = benchmark
+        gpus = list(filter(None, map(context.hardware.gpu, benchmark.needed_gpus())))
+        self._recorder = stack.enter_context(recording(context.hardware.cpu.allowed, gpus))
         self.job = Job(
             benchmark=f"{type(benchmark).__module__}:{type(benchmark).__qualname__}",
             parameters=benchmark.model_dump(mode="json"),

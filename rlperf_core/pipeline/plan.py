@@ -77,4 +77,6 @@ class Plan:
 
     def timeout(self, benchmark: Benchmark) -> float:
         usual = max(300.0, 10 * benchmark.expected_seconds(self.context))
-        return benchmark.timeout or self.settings.timeout or usual
+        # A limit that was set for short benchmarks must not end a long burn-in.
+        general = None if self.settings.profile == "burn" else self.settings.timeout
+        return benchmark.timeout or general or usual

@@ -111,11 +111,19 @@ class Failure(Model):
         return self.kind in ("crash", "timeout", "memory")
 
 
+class Others(Model):
+    """The jobs that were on a card when a benchmark began."""
+
+    jobs: list[str]
+    held_gb: float
+
+
 class Telemetry(Model):
     seconds: list[float] = []
     series: dict[str, list[float | None]] = {}
     cost: float | None = None  # Share of one CPU that sampling took.
-    xids: list[int] = []  # Those that NVML announced meanwhile.
+    xids: dict[int, list[int]] = {}  # For each card, those that NVML announced meanwhile.
+    others: dict[int, Others] = {}
 
 
 class BenchmarkResult(Model):

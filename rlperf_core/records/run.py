@@ -78,6 +78,7 @@ class Finding(Model):
     gpus: list[int] = []  # For a finding on cards, rather than on figures.
     benchmark: str | None = None  # The one that found a fault.
     spoils: dict[str, str] = {}  # The metrics that it makes suspect, and why.
+    size: float = 0.0  # Of what it is about, such as a job's GB. An accepted one may not grow.
     acceptable: bool = True  # Whether `baseline accept` can make it normal.
 
 

@@ -93,7 +93,7 @@ class Summary(BaseModel):
     tracking: Tracking | None
     entries: dict[str, Entry]
     cards: list[Card] = []
-    card_findings: list[tuple[str, int]] = []  # Their kinds, and the cards' numbers.
+    card_findings: list[tuple[str, int, float]] = []  # Kind, the card's number, and size.
     layout: int = 1
     record_bytes: int = 0
 
@@ -117,7 +117,7 @@ class Summary(BaseModel):
             gpu_uuids=[gpu.uuid for gpu in record.hardware.gpus if gpu.uuid],
             entries=entries,
             cards=cards_of(record.hardware),
-            card_findings=[(f.kind, number) for f in record.findings for number in f.gpus],
+            card_findings=[(f.kind, number, f.size) for f in record.findings for number in f.gpus],
             layout=LAYOUT,
         )
 

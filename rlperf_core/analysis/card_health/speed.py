@@ -12,7 +12,7 @@ from rlperf_core.records.run import Finding
 LOWERED = 0.95  # A power limit under this share of another is a lower one.
 # Shares of the highest clock. With nothing to hold them back, sound cards run at 80% or more.
 _SET_CLOCK, _UNEXPLAINED_CLOCK = 0.85, 0.7
-_LONG_ENOUGH = 20  # Readings, which is five seconds.
+_LONG_ENOUGH = 20  # Readings, which is five seconds unless the driver is slow.
 _COOLING = "Check its fans, the dust and the airflow."
 _ACCEPT = "If it is meant to be so, `rlperf baseline accept` makes it normal."
 
@@ -105,10 +105,9 @@ def _locked_clock(card: Card, loaded: Sequence[Conditions]) -> str | None:
     return None
 
 
-def other_jobs(card: Card, seen: Sequence[Conditions]) -> Iterator[Finding]:
-    if others := next((each.gpu_others for each in seen if each.gpu_others), None):
-        action = "Find it with nvidia-smi, and run again once it has ended. "
-        action += "If it is not yours, tell the host."
-        yield card.finding(
-            "warn", "gpu_process", "another job on it", listing(others), action, True
-        )
+def other_jobs(card: Card, jobs: Sequence[str]) -> Finding:
+    action = (
+        "Find it with nvidia-smi, and run again once it has ended. If it is not yours, tell the "
+        f"host. {_ACCEPT}"
+    )
+    return card.finding("warn", "gpu_process", "another job on it", listing(jobs), action, True)

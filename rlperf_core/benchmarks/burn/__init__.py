@@ -1,7 +1,7 @@
 """The burn-in: every GPU under full load at once, with all of its work checked."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 
@@ -11,10 +11,12 @@ from rlperf_core.benchmarks.burn.family import Sustained
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Windowed, interval
+from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.results import Curve, Measurement, Point, Sample, Stage
 
 _FIRST_SECONDS, _SHORTEST_SAMPLE, _MOST_SAMPLES = 3.0, 0.25, 1000
 _WAIT_FOR_OTHERS = 60
+BYTES_PER_ELEMENT = 34  # For all the matrices of load.py, and for making them.
 
 
 class Burn(Benchmark):
@@ -24,12 +26,12 @@ class Burn(Benchmark):
     requires = ("torch",)
     alone_on_gpu = runs_beside_its_kind = True
     worth_repeating = False  # Its figure already rests on minutes.
-    incidental = frozenset({"mebibytes"})
+    incidental = frozenset({"pattern_mebibytes"})
     stage: Stage = "burn"
     unit: str = "TFLOP/s"
     seconds: float = Field(180, gt=0)
     size: int = Field(8192, ge=16, le=65536)
-    mebibytes: int = Field(0, ge=0)  # For the patterns. 0 is nearly all that is free.
+    pattern_mebibytes: int = Field(0, ge=0)  # 0 is nearly all that is free.
 
     def expected_seconds(self, context: Context) -> float:
         return self.setup_seconds + self.seconds
@@ -39,7 +41,9 @@ class Burn(Benchmark):
         from rlperf_core.benchmarks.burn.load import Load
         from rlperf_core.benchmarks.devices import open_device
 
-        load = Load(self.size, self.mebibytes, open_device(self, context), self.gpu, context)
+        load = Load(
+            self.size, self.pattern_mebibytes, open_device(self, context), self.gpu, context
+        )
         yield Windowed(window=load.work_for, check=load.check, extras=load.extras)
 
     def measure(self, meter: Meter) -> None:
@@ -82,6 +86,14 @@ class Burn(Benchmark):
             "seconds": Measurement(value=lasted, unit="s"),
             "rate": Curve(x="seconds", unit=self.unit, points=points),
         }
+
+
+def burn_benchmarks(gpus: Sequence[Gpu]) -> Iterator[Burn]:
+    for gpu in gpus:
+        size = 8192  # Halved until the matrices take at most a third of the card.
+        while gpu.vram_gb and size**2 * BYTES_PER_ELEMENT > gpu.vram_gb * 1e9 / 3 and size > 256:
+            size //= 2
+        yield Burn(name=f"gpu{gpu.index}.burn", gpu=gpu.index, size=size)
 
 
 def _wait_for_companions(context: Context) -> None:

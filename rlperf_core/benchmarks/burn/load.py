@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from rlperf_core.benchmarks.burn import BYTES_PER_ELEMENT
 from rlperf_core.benchmarks.devices import timer_for
 from rlperf_core.benchmarks.faults import difference, wrong_result
 from rlperf_core.benchmarks.lowlevel.products import Product
@@ -87,8 +88,8 @@ class Load:
             raise MemoryError(f"only {self._tested / free:.0%} of the free memory could be had")
         for _ in range(len(_FIXED_PATTERNS) + 1):
             self._patterns.advance()
-        # Two products' inputs and results, and what making them takes.
-        self._patterns.give_up(size**2 * (4 * 4 + 2 * (3 + _PRODUCTS_IN_A_ROW) + 4))
+        self._patterns.give_up(size**2 * BYTES_PER_ELEMENT)
+        torch.cuda.empty_cache()  # cuBLAS needs memory too, and cannot take it from torch's cache.
         capability = float(card.capability) if card and card.capability else 8
         fastest = "bf16" if capability >= 8 else "fp16" if capability >= 7 else "fp32"
         self._plain, self._fast = (

@@ -2,14 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import combinations
 
 from pydantic import Field, field_validator
 
 from rlperf_core.analysis.causes import hands_on
 from rlperf_core.analysis.wording import listing
 from rlperf_core.benchmarks.faults import wrong_result
-from rlperf_core.harness.benchmark import Benchmark, Context, HardwareFault, UnusableDevice
+from rlperf_core.benchmarks.links.paths import has_peer_to_peer
+from rlperf_core.harness.benchmark import (
+    Benchmark,
+    BenchmarkError,
+    Context,
+    HardwareFault,
+    UnusableDevice,
+)
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Windowed
 from rlperf_core.harness.workers import Silent, Workers
@@ -19,6 +27,12 @@ MIB = 2**20
 CHECK = 0  # A worker is told how many repeats to time, or else this.
 _ACS = "Switch off ACS on the PCIe switches, and the IOMMU (or boot with iommu=pt)."
 _UNTIL_THEN = " Until then, train with NCCL_P2P_DISABLE=1."
+
+
+class Stalled(BenchmarkError):
+    """Nothing points at the links, so it is tried again."""
+
+    kind = "timeout"
 
 
 class Garbled(Exception):
@@ -83,9 +97,13 @@ class LinkBenchmark(Benchmark):
     def _started(self, context: Context, peer_to_peer: bool) -> Iterator[Workers]:
         with Workers() as workers:
             self.start(workers, context, peer_to_peer)
-            workers.replies(self.deadline)
+            try:
+                workers.replies(self.deadline)
+            except Silent as silent:  # Nothing has crossed a link yet.
+                raise Stalled(f"its processes did not start in {self.deadline:g} s") from silent
             yield workers
-            workers.ask(None, self.deadline)
+            with suppress(Silent):
+                workers.ask(None, self.deadline)
 
     @contextmanager
     def prepare(self, case: str, context: Context, peer_to_peer: bool = True) -> Iterator[Windowed]:
@@ -121,6 +139,10 @@ class LinkBenchmark(Benchmark):
                 f"it hangs between {names}, with and without peer-to-peer: {hung}. Look for Xid "
                 "errors in dmesg, and for a full /dev/shm; NCCL_DEBUG=INFO puts more into its log"
             )
+        if all(has_peer_to_peer(*pair) is False for pair in combinations(cards, 2)):
+            if isinstance(trouble, Garbled):
+                return wrong_result(meter.context, cards, str(trouble))
+            return Stalled(f"{hung} between {names}, and then worked")
         seen = hung if isinstance(trouble, Silent) else str(trouble)
         cause = Cause(
             kind="peer_to_peer",

@@ -54,10 +54,16 @@ def _far_ends(index: int) -> list[str | None]:
         return [end(handle, link) for link, is_up in states.items() if is_up]
 
 
+def has_peer_to_peer(one: int, other: int) -> bool | None:
+    with nvml_handle(one) as ours, nvml_handle(other) as theirs:
+        answers = [ask("DeviceGetP2PStatus", ours, theirs, way) for way in (_READ, _WRITE)]
+    return None if None in answers else not any(answers)
+
+
 def path_between(one: int, other: int) -> Path:
     with nvml_handle(one) as ours, nvml_handle(other) as theirs:
         route = _ROUTES.get(ask("DeviceGetTopologyCommonAncestor", ours, theirs), "")
-        if any(ask("DeviceGetP2PStatus", ours, theirs, way) != 0 for way in (_READ, _WRITE)):
+        if not has_peer_to_peer(one, other):
             return Path(HOST, route)
         address = nvml.bus_id(ask("DeviceGetPciInfo", theirs))
         direct = _far_ends(one).count(address) if address else 0

@@ -76,7 +76,8 @@ class HostCopy(LowLevel):
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         for figure, path in _paths(figures):
             if problem := path.degradation():
-                copies = (other.name for other in figures if other.numbers == figure.numbers)
+                on_card = (f for f in figure.run.judged if path.gpu.index in f.numbers)
+                copies = (f.name for f in on_card if f.family.role in ("transfer", "training"))
                 yield Finding(
                     kind="link",
                     severity="fail" if path.is_crippled else "warn",

@@ -120,17 +120,20 @@ class Matmul(Benchmark):
 
         device = open_device(self, context)
         product = Product(self.size, case, device, self.gpu, context)
-        out = torch.empty_like(product.first)
+        outs = [torch.empty_like(product.first) for _ in range(1 if self.gpu is None else 2)]
 
         def timer(step: Callable[[], object], repeats: int) -> float:
+            """Each block writes to cleared memory, or a product that wrote nothing would pass."""
+            outs.reverse()
+            outs[0].zero_()
             seconds = timer_for(device)(step, repeats)
             if self.gpu is not None:  # A CPU's threads may add in another order each time.
-                product.check_repeat(out)
+                product.check_repeat(outs[0])
             return seconds
 
         yield Workload(
-            step=lambda: product.compute(out),
+            step=lambda: product.compute(outs[0]),
             work=self._teraflops,
-            check=lambda: product.check(out),
+            check=lambda: product.check(outs[0]),
             timer=timer,
         )

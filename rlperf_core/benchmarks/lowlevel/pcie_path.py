@@ -16,6 +16,7 @@ class PciePath:
     rate: float
     link: Link
     bridge: Link | None  # Only if it is narrower than the link.
+    slot: Link | None
     is_hidden: bool  # A virtual machine shows nothing above the card.
 
     @classmethod
@@ -27,8 +28,9 @@ class PciePath:
         if not link or figure.value > 1.05 * link.limit:
             return None
         is_real = bridge and figure.value / 1.05 <= bridge.limit < link.limit
-        is_hidden = figure.hardware.is_guest and not gpu.pcie.slot
-        return cls(gpu, figure.value, link, bridge if is_real else None, is_hidden)
+        slot = gpu.pcie.slot if gpu.pcie.slot and gpu.pcie.slot.limit >= link.limit else None
+        is_hidden = figure.hardware.is_guest and not slot
+        return cls(gpu, figure.value, link, bridge if is_real else None, slot, is_hidden)
 
     @property
     def narrowest(self) -> Link:
@@ -41,7 +43,7 @@ class PciePath:
     @property
     def allowed(self) -> Link | None:
         """By both the card and its slot."""
-        card, slot = self.gpu.pcie.max, self.gpu.pcie.slot
+        card, slot = self.gpu.pcie.max, self.slot
         if not card or not slot:
             return None
         return Link(gen=min(card.gen, slot.gen), width=min(card.width, slot.width))
@@ -70,7 +72,7 @@ class PciePath:
         return None
 
     def built_with_less(self) -> str | None:
-        card, slot = self.gpu.pcie.max, self.gpu.pcie.slot
+        card, slot = self.gpu.pcie.max, self.slot
         if self.bridge:
             return (
                 f"a bridge above the slot is {self.bridge}, so copies to and from the host reach "

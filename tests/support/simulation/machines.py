@@ -160,6 +160,7 @@ UNREACHABLE = {
 
 SICK = {
     "p5_hidden": machine(changed(CLOUD_H100, rates={"pinned": 14.2}), virtual=True),
+    "kvm_hidden": machine(changed(CLOUD_H100, rates={"pinned": 14.2}, slot=(4, 32)), virtual=True),
     "5060ti_slow": machine(changed(RTX_5060_TI, {"gen": 2}, {"pinned": 3.32, "pageable": 2.4})),
     "x1": machine(changed(RTX_5060_TI, {"gen": 1}, {"pinned": 1.6, "pageable": 1.5})),
     "one_x8": machine(H100, H100, slowed(H100, 0.5, "pinned", width=8)),

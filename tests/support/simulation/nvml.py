@@ -9,7 +9,7 @@ import time
 from simulation import state
 
 UNINITIALIZED, INVALID, NOT_SUPPORTED, NOT_FOUND, TOO_SMALL, TIMEOUT = 1, 2, 3, 6, 7, 10
-_CALLS, _xids_given = {}, {}
+_CALLS, _event_sets = {}, []
 
 
 class Refusal(Exception):
@@ -131,7 +131,7 @@ def _(machine, flags):
     _value(machine, "starting")
 
 
-@of_system("Shutdown", "EventSetCreate", "EventSetFree")
+@of_system("Shutdown", "EventSetFree")
 def _(machine, *ignored):
     pass
 
@@ -268,18 +268,28 @@ def _(machine, one, other, out):
     _put(out, 30 if len(nodes) == 1 else 50)
 
 
+@of_system("EventSetCreate")
+def _(machine, events):
+    _event_sets.append({})
+    ctypes.c_void_p.from_buffer(events).value = len(_event_sets)
+
+
+def _heard(events):
+    """How many of each card's Xids this set is past."""
+    return _event_sets[ctypes.cast(events, ctypes.c_void_p).value - 1]
+
+
 @of_system("DeviceRegisterEvents")
 def _(machine, handle, kinds, events):
     device = _device(machine, handle)
-    _xids_given[device["uuid"]] = len(_value(device, "xids"))
+    _heard(events)[device["index"]] = len(_value(device, "xids"))
 
 
 @of_system("EventSetWait_v2")
 def _(machine, events, out, milliseconds):
-    for device in machine["cards"]:
-        if device.get("xids", [])[(given := _xids_given.get(device["uuid"], 10**6)) :]:
-            _give(machine, out.device, device)
-            out.eventType, out.eventData = 0x8, device["xids"][given]
-            _xids_given[device["uuid"]] += 1
+    for index, given in _heard(events).items():
+        for code in machine["cards"][index]["xids"][given : given + 1]:
+            out.eventType, out.eventData = 0x8, code
+            _heard(events)[index] += 1
             return
     raise Refusal(TIMEOUT)

@@ -46,6 +46,7 @@ def test_a_burn_names_the_card_that_fades_and_falls_behind_its_sibling(machine):
         ("sibling", ["gpu1.burn.sustained"]),
         ("fade", ["gpu1.burn.sustained"]),
     ]
+    assert record["findings"][0]["causes"][0]["title"] == "a card that cannot sustain its load"
 
 
 def test_a_late_wrong_product_and_a_stuck_bit_each_fail_their_own_card(machine):
@@ -65,6 +66,7 @@ def test_ctrl_c_ends_a_burn_and_keeps_what_it_has(machine):
     record = machine.records.find("latest")
     assert (record.verdict, record.value("gpu1.burn.sustained")) == ("pass", pytest.approx(720))
     assert "Ctrl-C ended the burn-in" in output()
+    assert machine.json("baseline", "show")["metrics"] == {}
     assert "Burn-in" in report_of(machine)
 
 
@@ -118,3 +120,8 @@ def test_a_broken_link_ends_by_its_deadline_and_is_named(fault, benchmark, code,
 def test_cuda_error_802_names_the_fabric_manager(machine):
     machine.simulate(host(SXM, SXM, cuda_error="Error 802: system not yet initialized"))
     assert "nvidia-fabricmanager" in machine("measure", "--only", "links.copy", code=3).stdout
+
+
+def test_nvlink_without_peer_to_peer_warns(machine):
+    done = machine.simulate(host(SXM, SXM | {"p2p": False}))("measure", "--only", "links.copy")
+    assert "warn: NVLink joins gpu0–gpu1, but peer-to-peer is off" in done.stdout

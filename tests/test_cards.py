@@ -225,6 +225,8 @@ def test_busy_cpus_alone_make_no_transfer_problem():
         ("L40S 48GB", "NVIDIA L40", 45, False),
         ("A10", "NVIDIA A100-SXM4-40GB", 40, False),
         ("A10G 24GB", "NVIDIA A10G", 22.5, True),
+        ("HGX H100 Tensor Core GPU 80GB VRAM", "NVIDIA H100 80GB HBM3", 79.6, True),
+        ("A40", "NVIDIA A40-8Q", 8, False),
         ("T4 16GB", "Tesla T4", 15, True),
     ],
 )

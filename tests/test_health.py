@@ -126,7 +126,9 @@ RULES = {
     **{f"Xid {n}": (xid(n), "pass") for n in (13, 63)},
     "Xid under MIG": (logged("Xid (PCI:0000:01:00 GPU-I:05): 95, x"), "fail", "xid"),
     "off the bus": (logged("GPU 0000:01:00.0: GPU has fallen off the bus."), "fail", "xid"),
-    "another card's Xid": (logged("Xid (PCI:0000:3b:00): 79, x"), "pass"),
+    "another card's Xid": (logged("Xid (PCI:0000:3b:00): 48, x"), "pass"),
+    "an unlisted card fell": (logged("Xid (PCI:0000:3b:00): 79, x"), "fail", "lost"),
+    "no answer at all": (of(H100 | {"every_call": {"error": 999}}), "fail", "lost"),
 }  # fmt: skip
 
 

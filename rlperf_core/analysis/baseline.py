@@ -65,7 +65,13 @@ class History:
 
     def levels(self) -> dict[str, Level]:
         """What the next run would be compared with, if it had the latest settings."""
-        latest = {metric: entry for run in self.runs for metric, entry in run.entries.items()}
+        present = {card.index for card in self.cards}
+        latest = {
+            metric: entry
+            for run in self.runs
+            for metric, entry in run.entries.items()
+            if not present or present.issuperset(entry.cards)
+        }
         return {
             metric: Level(median(values), entry.unit, len(values))
             for metric, entry in latest.items()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # Facts that matter only to the families that use their topic. No family uses "nothing".
 TOPICS = {
-    "nothing": "prefect|mlflow|number of .*",
+    "nothing": "prefect|mlflow|index of .*",
     "mujoco": "mujoco",
     "envpool": "envpool",
     "gymnasium": "gymnasium|ale-py|opencv.*",

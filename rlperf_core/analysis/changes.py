@@ -66,7 +66,7 @@ def changes_since(earlier: Record, hardware: Hardware, software: Mapping[str, st
     numbering = Numbering.between(cards_of(earlier.hardware), cards_of(hardware))
     now = {gpu.uuid: gpu.index for gpu in hardware.gpus if gpu.uuid}
     moved = [
-        Change(fact=f"number of {_named(gpu)}", before=str(gpu.index), after=str(now[gpu.uuid]))
+        Change(fact=f"index of {_named(gpu)}", before=str(gpu.index), after=str(now[gpu.uuid]))
         for gpu in earlier.hardware.gpus
         if gpu.uuid in now and now[gpu.uuid] != gpu.index
     ]

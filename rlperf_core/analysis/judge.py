@@ -150,6 +150,8 @@ def _marked(metrics: Metrics, findings: Sequence[Finding], run: Figures) -> Metr
             marks[name].setdefault("suspect", reason)
             if finding.gpus and not finding.acceptable:
                 marks[name]["void"] = True
+    for figure in (figure for figure in run.judged if figure.result.interrupted):
+        marks[figure.name] |= {"suspect": "it was cut short", "void": True}
     for name, reason in _starved(findings, run):
         marks[name].setdefault("suspect", reason)
     return {name: metric.model_copy(update=marks[name]) for name, metric in metrics.items()}

@@ -3,6 +3,7 @@
 import re
 
 _FILLER = {"nvidia", "geforce", "tesla", "gpu", "graphics", "edition", "generation", "series"}
+_FILLER |= {"vram", "nvlink", "tensor", "core", "cores"}
 # As listings shorten them, in the words of the driver.
 _SPELLINGS = {
     r"[™®]|\((tm|r)\)": " ",
@@ -16,7 +17,8 @@ _SPELLINGS = {
     r"max[- ]?q": "maxq",
     r"(?<![a-z])(mobile|notebook)": "laptop",
     r"pci[- ]e(xpress)?": "pcie",
-    r"sxm\s?\d?": "sxm",
+    r"sxm\s?\d?|\b[hd]gx\b": "sxm",
+    r"-\d{1,2}[abcq]$": " vgpu",
     r"(?<=h100)(.*)hbm3(?!e)": r"\1 sxm",
     r"hbm\d\w?|gddr\d\w?": " ",
     r"(pro \d+.*)super": r"\1server",  # "RTX PRO 6000 S".
@@ -24,7 +26,7 @@ _SPELLINGS = {
 _SIZE = re.compile(r"(?<![a-z\d.])(\d+) ?(?:gib|gb|g)(?![a-z\d.])")
 _FORMS = {"sxm", "pcie", "nvl"}
 # A card with one of these is slower than the card without, so a listing has to say it.
-_LESSER = {"laptop", "d", "mig", "maxq", "sff"}
+_LESSER = {"laptop", "d", "mig", "maxq", "sff", "vgpu"}
 # With one of these it is another card, at another price.
 _OTHER = {"ti", "super", "ada"}
 # The driver's names for these leave the form out, and name every other one.

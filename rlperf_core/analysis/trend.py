@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from rlperf_core.analysis.changepoints import change_points
-from rlperf_core.records.summary import Summary
+from rlperf_core.records.summary import Entry, Summary
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Trend:
     left_out: int  # Runs whose settings differ from the latest one's.
 
 
+def _counts(run: Summary, entry: Entry) -> bool:
+    is_accepted = any(decision.kind == "accept" for decision in run.decisions)
+    return entry.sound or (is_accepted and not entry.void)
+
+
 def trend_of(
     metric: str, runs: Sequence[Summary], changes: Callable[[str, str], list[str]]
 ) -> Trend:
@@ -44,7 +49,7 @@ def trend_of(
     having = [(run, run.entries[metric]) for run in runs if metric in run.entries]
     last_run, latest = having[-1]
     readings = [
-        Reading(run.id, run.started, entry.value, entry.verdict, entry.sound)
+        Reading(run.id, run.started, entry.value, entry.verdict, _counts(run, entry))
         for run, entry in having
         if entry.has_method_of(latest)
     ]

@@ -121,7 +121,8 @@ def _decide(
     said = [f"The baseline of {record.machine} now starts at {start}."]
     faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
     if kind == "accept" and faults:
-        said += ["This cannot be accepted, and that card's figures are no baseline:", *faults]
+        said[0] = said[0].removesuffix(".") + ", except for the figures of a faulty card."
+        said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
     emit(
         map(Paragraph, said),
         json,

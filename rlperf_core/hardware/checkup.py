@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from rlperf_core.hardware import xids
+from rlperf_core.hardware import pcie, xids
 from rlperf_core.hardware.discovery import discover
 from rlperf_core.hardware.gpu import ask_driver, unreachable
 from rlperf_core.hardware.sysroot import Sysroot
@@ -33,6 +33,14 @@ def read_cards(home: Path, seconds: float) -> tuple[Hardware, list[CardState]]:
         for gpu, card in zip(hardware.gpus, readout.get("cards", []), strict=True)
     ]
     return hardware, states
+
+
+def unlisted(hardware: Hardware) -> dict[str, bool]:
+    """The NVIDIA cards that the driver does not show this process, and whether each has fallen."""
+    logs = (xids.logged() or {}) if hardware.gpus else {}
+    fallen = {bus for bus, events in logs.items() if any(x.code == xids.FALLEN_OFF for x in events)}
+    others = {*pcie.nvidia_bus_ids(Sysroot()), *fallen} - {gpu.bus_id for gpu in hardware.gpus}
+    return {bus: bus in fallen or has_left_the_bus(bus) for bus in sorted(filter(None, others))}
 
 
 def has_left_the_bus(bus_id: str) -> bool:

@@ -15,6 +15,11 @@ from rlperf_core.hardware.nvml import FATAL, ask, bus_id, link_of, watts
 
 Facts = dict[str, Any]
 
+_NO_SUCH_FIELD = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
 _IN_A_GUEST = (
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
@@ -32,13 +37,15 @@ def _open(index: int) -> tuple[Any, Facts | None]:
     except pynvml.NVMLError as error:
         return None, _refusal(error)
     # The driver answers some calls from memory, so these are ones that reach the card.
+    refusals = []
     for query in (pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlDeviceGetPowerUsage):
         try:
             query(handle)
         except pynvml.NVMLError as error:
             if error.value in FATAL:
                 return handle, _refusal(error)
-    return handle, None
+            refusals += [] if error.value in _NO_SUCH_FIELD else [error]
+    return handle, _refusal(refusals[0]) if len(refusals) == 2 else None
 
 
 def _identity(handle: Any) -> Facts:

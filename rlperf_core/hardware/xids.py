@@ -12,7 +12,7 @@ import pynvml
 from rlperf_core.hardware.nvml import ask
 from rlperf_core.records.health import Xid
 
-_LOOK_BACK_MINUTES, _FALLEN_OFF, _MOST_EVENTS = 120, 79, 100
+_LOOK_BACK_MINUTES, FALLEN_OFF, _MOST_EVENTS = 120, 79, 100
 _ADDRESS = r"(?:(?P<domain>[0-9a-f]{4,8}):)?(?P<slot>[0-9a-f]{2}:[0-9a-f]{2})"
 _RECORD = r"^\d+,\d+,(?P<microseconds>\d+),[^;]*;\s*NVRM: "
 _EVENTS = [
@@ -56,7 +56,7 @@ def logged() -> dict[str, list[Xid]] | None:
         minutes = max(0.0, time.monotonic() - int(match["microseconds"]) / 1e6) / 60
         if minutes <= _LOOK_BACK_MINUTES:
             bus_id = f"{int(match['domain'] or '0', 16):04x}:{match['slot'].lower()}.0"
-            code = int(match.groupdict().get("code") or _FALLEN_OFF)
+            code = int(match.groupdict().get("code") or FALLEN_OFF)
             found.setdefault(bus_id, []).append(Xid(code=code, minutes_ago=round(minutes, 1)))
     return found
 

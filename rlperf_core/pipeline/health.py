@@ -1,5 +1,6 @@
 """`rlperf health`: the cards' state by itself. It takes no lock, and imports nothing heavy."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
@@ -8,7 +9,7 @@ from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.card_health.examination import Examination, examine, is_accepted_limit
 from rlperf_core.analysis.causes import hands_on
 from rlperf_core.analysis.wording import count
-from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards
+from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards, unlisted
 from rlperf_core.home import Home
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.judgement import verdict_of
@@ -41,7 +42,16 @@ def check_health(home: Home) -> Health:
     for card in cards:
         card.findings = [f for f in card.findings if not _is_accepted(f, hardware, home)]
     gone = {bus: name for bus, name in roll.cards.items() if _is_gone(bus, hardware)}
-    findings = [*_vanished(gone, roll.boot == boot_id(), hardware)]
+    others = unlisted(hardware) if wanted and all(gpu.bus_id for gpu in hardware.gpus) else {}
+    # A job that was given some of the cards does not answer for the rest.
+    fallen = [bus for bus in others if others[bus] and "CUDA_VISIBLE_DEVICES" not in os.environ]
+    is_sudden = bool(fallen) or roll.boot == boot_id()
+    findings = [*_vanished(dict.fromkeys(fallen, "GPU") | gone, is_sudden, hardware)]
+    if hidden := len(others.keys() - {*fallen, *gone}):
+        notes.append(
+            f"The bus has {count(hidden, 'more NVIDIA GPU')} that the driver does not show here, "
+            "as is usual in a container or a job. Those were not checked."
+        )
     findings += [finding for card in cards for finding in card.findings]
     findings.sort(key=lambda finding: finding.severity != "fail")
     lost = {state.index for state in states if state.problem}

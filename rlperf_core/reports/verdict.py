@@ -57,7 +57,10 @@ def headline(record: Record) -> str:
         return "Nothing was measured."
     compared = sum(metric.baseline is not None for metric in judged)
     against = f"; {compared} had a baseline to compare with."
-    start = against if compared else ". With no earlier run, they start the baseline."
+    first = (
+        "." if any(m.suspect for m in judged) else ". With no earlier run, they start the baseline."
+    )
+    start = against if compared else first
     on_gpu = any(result.gpus_used and result.measurements for result in record.benchmarks)
     unchecked = "" if on_gpu and record.hardware.gpus else " No GPU was checked."
     return f"No fault found in {count(len(judged), 'metric')}{start}{unchecked}"

@@ -12,7 +12,7 @@ _REPLACE = "Have the card replaced."
 def errors(card: Subject) -> Iterator[Remark]:
     now = card.now
     if now.uncorrected is None:
-        yield Unchecked("the card has no ECC, or it is off")
+        yield Unchecked("the card gives no ECC counts")
     elif now.uncorrected:
         new = card.rise(lambda state: state.uncorrected)
         evidence = f"{now.uncorrected:,} since the driver was loaded"

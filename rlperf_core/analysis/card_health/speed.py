@@ -14,7 +14,7 @@ LOWERED = 0.95  # A power limit under this share of another is a lower one.
 _SET_CLOCK, _UNEXPLAINED_CLOCK = 0.85, 0.7
 _LONG_ENOUGH = 20  # Readings, which is five seconds unless the driver is slow.
 _COOLING = "Check its fans, the dust and the airflow."
-_ACCEPT = "If it is meant to be so, `rlperf baseline accept` makes it normal."
+_ACCEPT = "If it is meant to be so, accept a run that has it: `rlperf baseline accept`."
 
 
 def _slowdown(card: Card, reasons: Collection[str], detail: str) -> Iterator[Finding]:

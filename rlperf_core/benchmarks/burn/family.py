@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from rlperf_core.analysis.card_health.subject import Card
-from rlperf_core.analysis.family import Family, Limit
+from rlperf_core.analysis.causes import hands_on
+from rlperf_core.analysis.family import Case, Family, Limit, Suspicion
 from rlperf_core.analysis.figures import Figure
 from rlperf_core.analysis.health import short_of
 from rlperf_core.analysis.wording import count, duration, listing, number
@@ -13,7 +14,16 @@ from rlperf_core.records.run import Finding, Record
 _SERIES = {"sm_mhz": ("Clock", "MHz"), "power_w": ("Power", "W")}
 _SERIES |= {"temperature_c": ("Temperature", "°C")}
 _MOST_POINTS = 300
-_HEADER = ("GPU", "First seconds", "Sustained, TFLOP/s", "Kept", "Of the best sibling", "Hottest")
+_OF_THE_BEST, _KEEPS = 0.9, 0.7
+_HEADER = (
+    "GPU",
+    "Verdict",
+    "First, TFLOP/s",
+    "Sustained",
+    "Kept",
+    "Of the best sibling",
+    "Hottest",
+)
 
 
 def _detail(figure: Figure, suffix: str) -> float:
@@ -40,19 +50,33 @@ class Sustained(Family):
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         for figure in figures:
             if best := _best_sibling(figure, figures):
-                limit = Limit(best, "its best sibling", warn=0.9, fail=0.5)
+                limit = Limit(best, "its best sibling", warn=_OF_THE_BEST, fail=0.5)
                 yield from short_of(figure, "sibling", limit)
             # A sound card gives up about 15% as it reaches its power cap, and a laptop far more.
             if figure.gpu and not Card(figure.gpu, figure.hardware).is_laptop:
-                limit = Limit(_detail(figure, "first"), "its first seconds", warn=0.7, fail=0.5)
+                limit = Limit(_detail(figure, "first"), "its first seconds", warn=_KEEPS, fail=0.5)
                 yield from short_of(figure, "fade", limit)
 
+    def causes(self, case: Case) -> Iterator[Suspicion]:
+        figure = case.figure
+        best = _best_sibling(figure, figure.run.of(Sustained))
+        check = "Check its cooling and its power cables; if they are sound, have it replaced."
+        if (kept := _detail(figure, "kept")) < 100 * _KEEPS:
+            evidence = f"it kept {kept:.0f}% of its rate of the first seconds"
+            title = "a card that cannot sustain its load"
+            yield Suspicion(0.45, "fade", title, evidence, hands_on(figure.hardware, check))
+        elif best and figure.value < _OF_THE_BEST * best:
+            evidence = "a card of the same model, under the same load, is faster"
+            title = "the card itself"
+            yield Suspicion(0.4, "weak_card", title, evidence, hands_on(figure.hardware, check))
+        yield from super().causes(case)
+
     def notes(self, figures: Sequence[Figure]) -> Iterator[str]:
-        if not figures:
+        if not (figures := [figure for figure in figures if figure.result.status == "ok"]):
             return
         lasted = duration(min(_detail(figure, "seconds") for figure in figures))
         if any(figure.result.interrupted for figure in figures):
-            yield f"Ctrl-C ended the burn-in after {lasted}, so its rates are no baseline."
+            yield f"Ctrl-C ended the burn-in after {lasted}."
         kept = [f"{_detail(figure, 'kept'):.0f}% on gpu{figure.numbers[0]}" for figure in figures]
         products = int(sum(_detail(figure, "products") for figure in figures))
         yield (
@@ -69,6 +93,7 @@ class Sustained(Family):
             rows.append(
                 (
                     f"gpu{figure.numbers[0]}",
+                    _outcome(figure, record),
                     number(_detail(figure, "first")),
                     number(figure.value),
                     f"{_detail(figure, 'kept'):.0f}%",
@@ -79,10 +104,15 @@ class Sustained(Family):
                     + (f" ({share:.0f}% of free)" if share else ""),
                 )
             )
-        yield Table((*_HEADER, "Products checked", "Memory checked"), rows, "lrrrrrrr")
+        yield Table((*_HEADER, "Products checked", "Memory checked"), rows, "llrrrrrrr")
         for key, (title, unit) in {"rate": ("Rate", "TFLOP/s"), **_SERIES}.items():
             if lines := [line for figure in figures if (line := _over_time(figure, key))]:
                 yield Chart(f"{title} during the burn-in", "seconds", unit, lines)
+
+
+def _outcome(figure: Figure, record: Record) -> str:
+    on_card = (found.severity for found in record.findings if figure.numbers[0] in found.gpus)
+    return next(on_card, record.metrics[figure.name].verdict or "")
 
 
 def _over_time(figure: Figure, key: str) -> Line | None:

@@ -7,9 +7,16 @@ from rlperf_core.analysis.causes import Case, Suspicion, hands_on
 from rlperf_core.analysis.family import Family, Limit
 from rlperf_core.analysis.figures import Figure
 from rlperf_core.analysis.wording import count, listing, number
-from rlperf_core.benchmarks.links.paths import ACROSS_SOCKETS, HOST, NVLINK, PCIE
+from rlperf_core.benchmarks.links.paths import ACROSS_SOCKETS, DESPITE_NVLINK, HOST, NVLINK, PCIE
 from rlperf_core.document import Block, Bullets, Paragraph, Table
-from rlperf_core.records.run import Finding, Record
+from rlperf_core.records.run import Cause, Finding, Record
+
+_NO_PEER_TO_PEER = Cause(
+    kind="peer_to_peer",
+    title="peer-to-peer that is switched off",
+    evidence="the driver allows none between cards whose NVLinks are up",
+    action="See why with nvidia-smi topo -p2p r, and check the fabric manager and the IOMMU.",
+)
 
 
 def _path(figure: Figure) -> str:
@@ -59,6 +66,12 @@ class _Links(Family):
             action = hands_on(hardware, "Reset both cards; then reseat them and what joins them.")
             evidence = f"no other pair is slow, and this one goes over {_path(slow[0])}"
             yield Suspicion(0.85, "peer_pair", f"the link {pairs[0]}", evidence, action)
+        elif "ranks" in figure.labels and not pairs and figure.labels.get("medium") == PCIE:
+            action = hands_on(hardware, "Check the slots' lanes, and switch off ACS.")
+            evidence = f"the ranks exchange over {_path(figure)}, and no single pair stands out"
+            yield Suspicion(
+                0.3, "peer_topology", "the PCIe paths between the cards", evidence, action
+            )
         before = case.good.measurement(figure.name) if case.good else None
         if before and (was := before.labels.get("medium")) != figure.labels.get("medium"):
             evidence = f"it goes over {figure.labels.get('medium')}, and last went over {was}"
@@ -85,6 +98,20 @@ class PeerCopies(_Links):
             yield Limit(float(limit), "what its NVLinks carry", warn=0.7, fail=0.4)
 
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
+        yield from self._slow_pairs(figures)
+        if unused := [figure for figure in figures if figure.labels.get("route") == DESPITE_NVLINK]:
+            names = [figure.name for figure in unused]
+            yield Finding(
+                kind="peer_to_peer",
+                severity="warn",
+                message=f"NVLink joins {listing(_pairs(unused), 6)}, but peer-to-peer is off, so "
+                "copies go through the host's memory.",
+                metrics=names,
+                spoils=dict.fromkeys(names, "NVLink is not used"),
+                causes=[_NO_PEER_TO_PEER],
+            )
+
+    def _slow_pairs(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         """One for all slow pairs: a bad card among eight is in 14 figures."""
         slow = [
             (limit.severity(figure.value) != "fail", limit.share(figure.value), figure, limit)

@@ -11,7 +11,7 @@ from rlperf_core.hardware.nvml import ask, nvml_handle
 from rlperf_core.records.results import Labels
 
 NVLINK, PCIE, HOST = "NVLink", "PCIe peer-to-peer", "host memory"
-ACROSS_SOCKETS = "across sockets"
+ACROSS_SOCKETS, DESPITE_NVLINK = "across sockets", "despite NVLink"
 _ROUTES = {0: "on one board", 10: "under one switch", 20: "under several switches"}
 _ROUTES |= {30: "through one host bridge", 40: "within one socket", 50: ACROSS_SOCKETS}
 _READ, _WRITE = 0, 1  # pynvml's own constant for the first is a tuple.
@@ -63,12 +63,13 @@ def has_peer_to_peer(one: int, other: int) -> bool | None:
 def path_between(one: int, other: int) -> Path:
     with nvml_handle(one) as ours, nvml_handle(other) as theirs:
         route = _ROUTES.get(ask("DeviceGetTopologyCommonAncestor", ours, theirs), "")
-        if not has_peer_to_peer(one, other):
-            return Path(HOST, route)
         address = nvml.bus_id(ask("DeviceGetPciInfo", theirs))
         direct = _far_ends(one).count(address) if address else 0
         switched = min(_far_ends(number).count("switch") for number in (one, other))
-        if not (links := direct or switched):
+        links, is_direct = direct or switched, has_peer_to_peer(one, other)
+        if not is_direct:
+            return Path(HOST, DESPITE_NVLINK if links and is_direct is False else route)
+        if not links:
             return Path(PCIE, route)
         fields = [
             (pynvml.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON, 0),

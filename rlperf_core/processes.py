@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -99,6 +98,8 @@ def free_port(wanted: int = 0) -> int:
 
 def answers(url: str) -> bool:
     """Whether a server on loopback answers `url`. Proxies are bypassed."""
+    import urllib.request  # It loads TLS, which `rlperf health` has no memory to spare for.
+
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=2):
             return True

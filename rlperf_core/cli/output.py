@@ -9,7 +9,6 @@ from pydantic_core import to_json
 
 from rlperf_core.document import Block
 from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.reports.terminal import discard, make_console, show
 
 STDOUT = Path("-")
 
@@ -31,6 +30,8 @@ def write(path: Path, text: str) -> None:
         else:
             path.write_text(text, encoding="utf-8")
     except BrokenPipeError:
+        from rlperf_core.reports.terminal import discard
+
         discard(sys.stdout)
     except OSError as error:
         raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
@@ -38,6 +39,8 @@ def write(path: Path, text: str) -> None:
 
 def emit(blocks: Iterable[Block], json: Path | None = None, data: object = None) -> None:
     """With JSON on standard output, the text for people goes to standard error."""
+    from rlperf_core.reports.terminal import make_console, show
+
     if json:
         write(json, to_json(data, indent=2).decode() + "\n")
     show(blocks, make_console(stderr=json == STDOUT))

@@ -1,17 +1,16 @@
 """How often the regression detector cries wolf, and how much it finds, beside other rules.
 
-    python benchmarks/detector.py [--series FOLDER] [--seed N]
+    python benchmarks/detector.py [--data FOLDER] [--half tuning] [--seed N]
 
-FOLDER holds real histories as `index,value,label` CSV files; label 1 marks a change. They are
-read as rates, and again inverted, which turns their upward spikes into dips.
-docs/figures.md has the method and the current results.
+FOLDER has gpu-series/ and series/, with real histories as `index,value[,label]` CSV files. Label 1
+marks a change. docs/figures.md has the method and the current results.
 """
 
 import argparse
 import csv
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, median, stdev
 
@@ -26,9 +25,10 @@ from rlperf_core.analysis.thresholds import Thresholds
 # for by the value that follows it.
 Window = list[float]
 Rule = Callable[[Window, float], bool]  # The runs so far, and the last one's second measurement.
-RUNS, QUIET = 31, 0.03
+RUNS, QUIET, STEADY = 31, 0.03, 0.02
 LENGTH = RUNS + 1
 SHAPES = ("normal", "skewed", "two-level", "outliers", "wandering")
+TIMES = "talos"  # These files hold times, and the others rates.
 
 
 def scaled_mad(values: Window) -> float:
@@ -52,24 +52,56 @@ def stands(runs: Window, again: float) -> bool:
     return not recovered or is_alarm(judged([*runs[:-1], again]))
 
 
+def on_the_last_30(rule: Callable[[Window, float], bool]) -> Rule:
+    return lambda runs, _: rule(runs[-RUNS:-1], runs[-1])
+
+
 RULES: dict[str, Rule] = {
-    "5% below the mean (SuperBench)": lambda w, _: w[-1] < 0.95 * fmean(w[:-1]),
-    "z below -5 (Conbench)": lambda w, _: w[-1] < fmean(w[:-1]) - 5 * stdev(w[:-1]),
-    "5% and 3.5 MADs below the median": lambda w, _: (
-        median(w[:-1]) - w[-1] > max(0.05 * median(w[:-1]), 3.5 * scaled_mad(w[:-1]))
-    ),
-    "rlperf, on one value": lambda w, _: is_alarm(judged(w)),
     "rlperf, measuring again": stands,
+    "rlperf, on one value": lambda runs, _: is_alarm(judged(runs)),
+    "5% below the mean (SuperBench)": on_the_last_30(lambda w, x: x < 0.95 * fmean(w)),
+    "z below -5 (Conbench)": on_the_last_30(lambda w, x: x < fmean(w) - 5 * stdev(w)),
+    "5% and 3.5 MADs below the median": on_the_last_30(
+        lambda w, x: median(w) - x > max(0.05 * median(w), 3.5 * scaled_mad(w))
+    ),
 }
 
 
-def real_windows(folder: Path, power: int) -> Iterator[Window]:
-    for file in sorted(folder.glob("*.csv")):
-        rows = list(csv.DictReader(file.read_text().splitlines()))
+def halves(folder: Path) -> dict[str, list[Path]]:
+    """Constants are chosen on every other series in name order."""
+    files = sorted(folder.glob("*.csv"))
+    return {"tuning": files[::2], "held-out": files[1::2]}
+
+
+def read(file: Path) -> list[tuple[float, bool]]:
+    power = -1 if file.name.startswith(TIMES) else 1
+    rows = csv.DictReader(file.read_text().splitlines())
+    return [(float(row["value"]) ** power, row.get("label") == "1") for row in rows]
+
+
+def gpu_score(rule: Rule, histories: Sequence[Window]) -> list[str]:
+    """Each run is judged against its whole history, on its one value."""
+    false, found = [], []
+    for values in histories:
+        best = 0.0
+        for at in range(3, len(values)):
+            three, value = values[at - 3 : at], values[at]
+            is_steady = max(three) <= (1 + STEADY) * min(three)
+            best = max(best, median(three) * is_steady)
+            raises = rule(values[: at + 1], value)
+            if best and abs(value / best - 1) <= STEADY:
+                false.append(raises)
+            if is_steady and not raises and abs(value / median(three) - 1) <= STEADY:
+                found.append(rule([*values[:at], 0.9 * value], 0.9 * value))
+    return [f"{fmean(false):.2%} of {len(false)}", f"{fmean(found):.1%} of {len(found)}"]
+
+
+def real_windows(files: Sequence[Path]) -> Iterator[Window]:
+    for rows in map(read, files):
         for start in range(len(rows) - LENGTH + 1):
             window = rows[start : start + LENGTH]
-            if not any(row["label"] == "1" for row in window):
-                yield [float(row["value"]) ** power for row in window]
+            if not any(is_change for _, is_change in window):
+                yield [value for value, _ in window]
 
 
 def simulated_window(rng: random.Random, shape: str) -> Window:
@@ -139,29 +171,65 @@ def per_run(windows: list[Window], rng: random.Random, runs: int = 1000) -> Tabl
     return table
 
 
+def slides(rng: random.Random, noise: float = 0.005, tries: int = 50) -> Table:
+    def noisy(levels: Sequence[float]) -> Window:
+        return [level * (1 + rng.gauss(0, noise)) for level in levels]
+
+    def lost_at_first_warning(steady: int, slope: float) -> float:
+        runs = noisy([1] * steady + [(1 - slope) ** n for n in range(1, 100)])
+        first = next(n for n in range(steady, len(runs)) if is_alarm(judged(runs[: n + 1])))
+        return 1 - (1 - slope) ** (first + 1 - steady)
+
+    slopes = [percent / 100 for percent in range(1, 6)]
+    table = Table(
+        "steady runs",
+        *(f"{slope:.0%} a run" for slope in slopes),
+        "20% loss, 200 runs later",
+        title=f"The most lost at the first warning, in {tries} tries with {noise:.1%} noise",
+    )
+    for steady in (3, 10, 30):
+        worst = [max(lost_at_first_warning(steady, s) for _ in range(tries)) for s in slopes]
+        old = fmean(is_alarm(judged(noisy([1] * steady + [0.8] * 201))) for _ in range(tries))
+        table.add_row(str(steady), *(f"{loss:.1%}" for loss in worst), f"warns in {old:.0%}")
+    return table
+
+
+def on_windows(name: str, windows: list[Window], parts: dict[str, list[Window]]) -> Table:
+    quiet = sum(noise_of(window) < QUIET for window in windows)
+    columns = ("rule", "false alarms", "10% at once", "5% in 3 runs", "drift before 12%")
+    table = Table(*columns, title=f"{len(windows):,} {name} windows, {quiet:,} under 3% noise")
+    for label, rule in RULES.items():
+        table.add_row(label, *score(rule, windows))
+    for label, part in parts.items():
+        table.add_row(f"  rlperf, {label}", *score(stands, part))
+    return table
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--series", type=Path)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--series", type=Path, help="default: series/ in --data")
+    parser.add_argument("--half", choices=("tuning", "held-out"), help="default: both")
     parser.add_argument("--seed", type=int, default=3)
-    parser.add_argument("--windows", type=int, default=6000, help="for each shape of noise")
+    parser.add_argument("--windows", type=int, default=1000, help="for each shape of noise")
     options = parser.parse_args()
     rng, console = random.Random(options.seed), Console(width=110)
-    shapes = {s: [simulated_window(rng, s) for _ in range(options.windows)] for s in SHAPES}
-    groups = {"simulated": [window for windows in shapes.values() for window in windows]}
-    if options.series:
-        groups["real"] = list(real_windows(options.series, power=1))
-        groups["inverted real"] = list(real_windows(options.series, power=-1))
-    for name, windows in groups.items():
-        quiet = sum(noise_of(window) < QUIET for window in windows)
-        columns = ("rule", "false alarms", "10% at once", "5% in 3 runs", "drift before 12%")
-        table = Table(*columns, title=f"{len(windows):,} {name} windows, {quiet:,} under 3% noise")
-        for label, rule in RULES.items():
-            table.add_row(label, *score(rule, windows))
-        parts = dict(shapes) if name == "simulated" else {}
-        parts["noise of 2 to 3%"] = [w for w in windows if 0.02 <= noise_of(w) < QUIET]
-        for label, part in parts.items():
-            table.add_row(f"  {label}", *score(stands, part))
-        console.print(table, per_run(windows, rng))
+    series = options.series or (options.data and options.data / "series")
+    for half in [options.half] if options.half else ("tuning", "held-out"):
+        if options.data:
+            files = halves(options.data / "gpu-series")[half]
+            table = Table("rule", "false alarms", "10% at once", title=f"GPU series, {half} half")
+            for label, rule in list(RULES.items())[1:]:
+                table.add_row(label, *gpu_score(rule, [[x for x, _ in read(f)] for f in files]))
+            console.print(table)
+        if series:
+            windows = list(real_windows(halves(series)[half]))
+            console.print(on_windows(f"{half} CI", windows, {}), per_run(windows, rng))
+    console.print(slides(rng))
+    if options.windows:
+        shapes = {s: [simulated_window(rng, s) for _ in range(options.windows)] for s in SHAPES}
+        windows = [window for each in shapes.values() for window in each]
+        console.print(on_windows("simulated", windows, shapes), per_run(windows, rng))
 
 
 if __name__ == "__main__":

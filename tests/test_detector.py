@@ -100,3 +100,31 @@ def test_the_best_value_so_far_is_never_a_loss(values):
 @given(st.lists(st.floats(-1e9, 1e9), min_size=2, max_size=40))
 def test_zeros_and_negative_scores_get_a_verdict(values):
     assert verdict(values[:-1], values[-1]) in ("ok", "improved", "warn", "fail")
+
+
+def test_the_reference_is_the_best_level_that_has_held():
+    gained = noisy(0.005, 40) + [2 * value for value in noisy(0.005, 3)]
+    assert [verdict(gained, value) for value in (200, 180, 99)] == ["ok", "warn", "fail"]
+    lucky = [*noisy(0.005, 40), 120, *noisy(0.005, 3)]
+    assert verdict(lucky, 100) == "ok"
+    two_speeds = [100, 101, 99, 100, 100, 110, 111, 109, 110] * 4 + [100, 101, 99]
+    assert verdict(two_speeds, 100) == "ok"
+
+
+@pytest.mark.parametrize("steady", [3, 10, 30])
+@pytest.mark.parametrize("slope", [0.01, 0.02, 0.03, 0.05])
+def test_a_slide_warns_before_12_percent_is_lost_and_goes_on_warning(steady, slope):
+    shares = [(1 - slope) ** max(0, n + 1 - steady) for n in range(steady + 100)]
+    values = [share * value for share, value in zip(shares, noisy(0.005, len(shares)), strict=True)]
+    verdicts = {shares[n]: verdict(values[:n], values[n]) for n in range(steady, len(values))}
+    assert verdicts[min(share for share in verdicts if share > 0.88)] == "warn"
+    assert {found for share, found in verdicts.items() if 0.52 < share < 0.88} == {"warn"}
+    assert {found for share, found in verdicts.items() if share < 0.48} == {"fail"}
+
+
+@pytest.mark.parametrize("steady", [3, 10, 30])
+@pytest.mark.parametrize("later", [3, 15, 200])
+def test_a_loss_is_never_forgotten(steady, later):
+    history = noisy(0.005, steady) + [0.8 * value for value in noisy(0.005, later, seed=1)]
+    found = assess(history, 80, Thresholds())
+    assert (found.verdict, found.rule, found.began) == ("warn", "lasting", steady)

@@ -126,7 +126,8 @@ def test_a_dip_that_recovers_raises_nothing_and_counts_as_noise():
     dip = run(H100 | {FP32: 45}, history, again={FP32: 51})
     metric = dip.metrics[FP32]
     assert (dip.verdict, metric.verdict, metric.value, metric.note) == ("pass", "ok", 45, DIP)
-    assert run(H100, [*history, dip]).metrics[FP32].baseline_runs == len(history) + 1
+    history += [dip, run(H100, [*history, dip])]
+    assert run(H100, history).metrics[FP32].baseline_runs == len(history)
 
 
 def test_warnings_that_have_other_evidence_are_not_measured_again():

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import median
 
 from rlperf_core.analysis.cards import Numbering
-from rlperf_core.analysis.detector import WINDOW
-from rlperf_core.records.run import IMPORTED, Decision
+from rlperf_core.analysis.detector import assess
+from rlperf_core.analysis.past import Point
+from rlperf_core.analysis.thresholds import Thresholds
+from rlperf_core.records.run import IMPORTED, Decision, in_order
 from rlperf_core.records.summary import GPU_IN_NAME, Card, Entry, Summary
 
 _BORROWED_PER_MACHINE = 5
@@ -39,11 +40,15 @@ class History:
         self._others = [run for run in kept if run.machine != machine and run.cards]
         self.decisions: list[tuple[int, Decision]] = sorted(
             ((at, decision) for at, run in enumerate(self.runs) for decision in run.decisions),
-            key=lambda pair: pair[1].at,
+            key=lambda pair: in_order(pair[1].at),
         )
 
     def baseline(self, metric: str, like: Entry) -> list[float]:
         """This machine's comparable, sound values since the latest decision on the metric."""
+        return [point.value for point in self.past(metric, like) if not point.failed]
+
+    def past(self, metric: str, like: Entry) -> list[Point]:
+        """Those, and the failed ones among them. A place is an index into `runs`."""
         # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
         model = None if GPU_IN_NAME.search(metric) or len(like.cards) > 1 else like.gpu
 
@@ -52,18 +57,24 @@ class History:
             return like.has_method_of(entry) and same_cards and model in (None, entry.gpu)
 
         start = 0
-        accepted: list[float] = []
+        accepted: list[Point] = []
         for at, decision in self.decisions:
             entry = self.runs[at].entries.get(metric)
             if decision.kind == "reset":
                 start, accepted = at + 1, []
             # Accepting an import says that its method is close enough.
             elif entry and not entry.void and (compares(entry) or entry.key.startswith(IMPORTED)):
-                start, accepted = at + 1, [entry.value]
-        entries = (run.entries.get(metric) for run in self.runs[start:])
-        return accepted + [e.value for e in entries if e and e.sound and compares(e)]
+                start, accepted = at + 1, [Point(at, entry.value)]
+        return accepted + [
+            Point(at, e.value, not e.sound)
+            for at, run in enumerate(self.runs[start:], start)
+            if (e := run.entries.get(metric)) and compares(e)
+            if e.sound or (e.verdict == "fail" and not e.void)
+        ]
 
-    def levels(self) -> dict[str, Level]:
+    def levels(
+        self, thresholds: Callable[[str], Thresholds] = lambda _: Thresholds()
+    ) -> dict[str, Level]:
         """What the next run would be compared with, if it had the latest settings."""
         present = {card.index for card in self.cards}
         latest = {
@@ -72,11 +83,12 @@ class History:
             for metric, entry in run.entries.items()
             if not present or present.issuperset(entry.cards)
         }
-        return {
-            metric: Level(median(values), entry.unit, len(values))
-            for metric, entry in latest.items()
-            if (values := self.baseline(metric, entry)[-WINDOW:])
-        }
+        levels = {}
+        for metric, entry in latest.items():
+            if values := self.baseline(metric, entry):
+                found = assess(values, values[-1], thresholds(metric), entry.lower_is_better)
+                levels[metric] = Level(found.baseline or 0, entry.unit, found.runs)
+        return levels
 
     def accepted_runs(self) -> list[Summary]:
         """Since the latest reset, in the order of the decisions."""

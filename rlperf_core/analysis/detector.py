@@ -6,20 +6,21 @@ Values become levels, in which a difference is a share of the rate and higher is
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
 from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.records.run import MetricVerdict, Rule
 
-WINDOW = 30
-# Chosen for about 0.2% false alarms on seed 1 of benchmarks/detector.py, which reports on seed 3.
-_QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.9, 6.0, 0.025, 0.035
+if TYPE_CHECKING:
+    from rlperf_core.analysis.reference import Reference
+
 _OUTLIER = 6.5
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04
 _FALSE_ALARMS_PER_METRIC = 0.002
-_TRUSTED_AFTER = 12  # Runs after which the assumed noise no longer counts.
-_LASTING_RUNS, _DRIFT_RUNS, _DRIFT_GAP, _ANCHOR_RUNS = 3, 5, 9, 20
+LASTING_RUNS, _LONG_RUNS, _DIPS_WITHIN = 3, 20, 30
 _MAD_TO_SIGMA = 1.4826
 
 
@@ -32,6 +33,9 @@ class Assessment:
     runs: int = 0
     rule: Rule | None = None
     margin: float = 0.0  # Sigmas beyond the bar; the change is outside the noise from 0.
+    level: Sequence[int] = ()  # Where in the history the baseline's runs are.
+    began: int | None = None  # Where a loss that is not new began.
+    hidden: float | None = None  # What noise hides in one run, if a user's threshold is below it.
 
 
 def to_levels(values: Sequence[float], lower_is_better: bool = False) -> list[float]:
@@ -41,7 +45,7 @@ def to_levels(values: Sequence[float], lower_is_better: bool = False) -> list[fl
         return [sign * math.log(max(value, centre * 1e-9)) for value in values]
     # Scores that reach below zero have no ratios; differences count against their usual size.
     size = abs(centre) or max(map(abs, values)) or 1.0
-    return [sign * value / size for value in values]
+    return [min(max(sign * value / size, -1e9), 1e9) for value in values]
 
 
 def spread(levels: Sequence[float]) -> float:
@@ -61,91 +65,124 @@ def spread(levels: Sequence[float]) -> float:
     return math.sqrt(max(both_sides, (slow_side + both_sides) / 2) / (len(kept) - 1))
 
 
-def _noise_and_bar(levels: Sequence[float], assumed: float) -> tuple[float, float]:
-    """The noise as a standard deviation, and how many of those a loss must be."""
-    runs, centre = len(levels), median(levels)
-    # Few runs can agree by luck, so their spread is widened, and the assumed noise is a floor.
-    widening = 1 + 6 / runs**1.7
-    floor = assumed * max(0.0, 1 - (runs - 1) / _TRUSTED_AFTER) * math.sqrt(1 + 1 / runs)
-    noise = max(spread(levels) * widening, floor, 1e-9)
-    # Noisy metrics have heavier tails, so they need more. That is read from the typical run: a
-    # tail that the history shows is in `noise` already, and would otherwise count twice.
-    typical = max(_MAD_TO_SIGMA * median(abs(x - centre) for x in levels) * widening, floor)
-    noisiness = min(1.0, max(0.0, (typical - _QUIET) / (_NOISY - _QUIET)))
-    return noise, _QUIET_BAR + (_NOISY_BAR - _QUIET_BAR) * noisiness
-
-
 def loss_of(drop: float) -> float:
     return -math.expm1(min(-drop, 700)) + 1e-12  # So that a loss of exactly 5% reaches 5%.
 
 
-def _is_known_dip(levels: Sequence[float], level: float) -> bool:
-    """Whether the metric has fallen about this far before, and come back."""
-    centre = median(levels)
-    depth = centre - level
-    last_normal = max(i for i, other in enumerate(levels) if centre - other <= depth / 3)
-    return sum(0.7 * depth <= centre - other <= 1.5 * depth for other in levels[:last_normal]) >= 2
+def _drops(levels: Sequence[float], reference: "Reference", depth: float) -> list[float]:
+    """How far each run is below the reference or, before that was reached, below its own level."""
+    centre, drops = reference.level.centre, list[float]()
+    for part in reference.parts:
+        if part.start >= reference.level.start or (
+            part.runs >= LASTING_RUNS and centre - part.centre <= depth / 3
+        ):
+            break
+        drops += [part.centre - x for x in levels[part.start : part.end]]
+    return drops + [centre - x for x in levels[len(drops) :]]
+
+
+def _is_alike(drop: float, depth: float) -> bool:
+    return 0.7 * depth <= drop <= 1.5 * depth
+
+
+def _dips(drops: Sequence[float], depth: float) -> int:
+    """How many runs fell about this far, and were followed by one that was back."""
+    normal = (at for at in reversed(range(len(drops))) if drops[at] <= depth / 3)
+    return sum(_is_alike(drop, depth) for drop in drops[: next(normal, 0)])
+
+
+def _has_spiked(drops: Sequence[float], depth: float) -> bool:
+    """Whether a fall about this deep has ended before it could be called lasting."""
+    bursts = [list(runs) for _, runs in groupby(drops, lambda drop: drop > depth / 3)]
+    return any(len(runs) < LASTING_RUNS and _is_alike(max(runs), depth) for runs in bursts[:-1])
+
+
+def _onset(reference: "Reference", depth: float, down_for: int, runs: int) -> tuple[Rule, int]:
+    """Whether an older loss came in one step or slowly, and where it began."""
+    centre = reference.level.centre
+    later = [part for part in reference.parts if part.start >= reference.level.end]
+    low = list(takewhile(lambda part: centre - part.centre > depth / 4, reversed(later)))[::-1]
+    if not low:
+        return "lasting", runs + 1 - max(down_for, LASTING_RUNS)
+    landed = next((part for part in low if part.runs >= LASTING_RUNS), low[-1])
+    is_step = landed.start - low[0].start <= 1 and centre - landed.centre >= 0.7 * depth
+    return "lasting" if is_step else "drift", low[0].start
 
 
 def assess(
-    history: Sequence[float], value: float, limits: Thresholds, lower_is_better: bool = False
+    history: Sequence[float],
+    value: float,
+    limits: Thresholds,
+    lower_is_better: bool = False,
+    spikes: Sequence[float] | None = (),
 ) -> Assessment:
-    """`history` is oldest first, and holds only results that belong in a baseline."""
+    """`history` is oldest first, and holds only results that belong in a baseline.
+
+    `spikes` are failed results that soon went away. None says that this loss cannot be a spike.
+    """
+    from rlperf_core.analysis.reference import find_reference
+
     if not history:
         return Assessment("new")
-    # Only the two ends of a long history are ever consulted.
-    if len(history) > _ANCHOR_RUNS + WINDOW + _DRIFT_GAP:
-        history = [*history[:_ANCHOR_RUNS], *history[-WINDOW - _DRIFT_GAP :]]
-    values = [*history, value]
-    levels = to_levels(values, lower_is_better)
+    scaled = to_levels([*history, *(spikes or ()), value], lower_is_better)
+    earlier, left_out, now = scaled[: len(history)], scaled[len(history) : -1], scaled[-1]
+    reference = find_reference(earlier, now, limits.noise)
+    level, noise, bar = reference.level, reference.noise, reference.bar
+    depth = level.centre - now
 
-    def against(span: slice, level: float, rule: Rule, shrink: float = 1.0) -> Assessment:
-        reference = levels[span]
-        (noise, bar), centre = _noise_and_bar(reference, limits.noise), median(reference)
-        return Assessment(
-            "warn",
-            baseline=median(values[span]),
-            loss=loss_of(centre - levels[-1]),
-            noise=noise,
-            runs=len(reference),
-            rule=rule,
-            margin=abs(centre - level) / (noise * shrink) - bar,
+    def margin(drop: float, shrink: float = 1.0) -> float:
+        return abs(drop) / (noise * shrink) - bar
+
+    found = Assessment(
+        "ok",
+        baseline=median(history[level.start : level.end]),
+        loss=loss_of(depth),
+        noise=noise,
+        runs=level.runs,
+        margin=margin(depth),
+        level=range(level.start, level.end),
+        hidden=hidden if (hidden := loss_of(noise * bar)) > (limits.chosen or 1) else None,
+    )
+    if found.loss < 0.8 * min(limits.lasting, limits.warn):
+        is_gain = found.margin >= 0 and found.loss <= -limits.warn
+        return replace(found, verdict="improved") if is_gain else found
+
+    all_drops = _drops(earlier, reference, depth)
+    drops = [*all_drops[-_DIPS_WITHIN:], depth]
+    down_for = len(list(takewhile(lambda drop: drop >= depth / 2, reversed(drops))))
+    # Where such dips are common, several in a row are too.
+    share = (dips := _dips(drops[:-1], depth)) / len(drops)
+    is_usual = dips >= 2 and share**down_for > _FALSE_ALARMS_PER_METRIC
+
+    def margins_over_runs() -> Iterator[float]:
+        """Runs in a row share their weather, so they are worth less than independent ones."""
+        last = drops[-LASTING_RUNS:]
+        # Every run must be down: one outlier can carry a mean.
+        if len(history) >= LASTING_RUNS + 2 and min(last) >= max(last) / 8:
+            yield margin(fmean(last), 0.7) if loss_of(fmean(last)) >= limits.lasting else -1
+        if (runs := min(_LONG_RUNS, len(history) + 1 - level.end)) > LASTING_RUNS + 1:
+            drop = median(drops[-runs:])
+            shrink = 1.6 * math.sqrt(1 / runs + 1 / level.runs)
+            yield margin(drop, shrink) if loss_of(drop) >= limits.warn else -1
+
+    is_sudden = found.margin >= 0 and found.loss >= limits.warn
+    is_grave = found.loss >= limits.fail
+    over_runs = max(margins_over_runs(), default=-1)
+    if (is_usual and not is_grave) or not (is_sudden or over_runs >= 0):
+        return found
+    if is_sudden and down_for < LASTING_RUNS:
+        has_passed = spikes is not None and (
+            _has_spiked(all_drops, depth)
+            or any(_is_alike(level.centre - x, depth) for x in left_out)
         )
-
-    def before(recent: int) -> slice:
-        return slice(-WINDOW - recent, -recent)
-
-    def slower_losses() -> Iterator[Assessment]:
-        last = levels[-_LASTING_RUNS:]
-        if len(history) >= _LASTING_RUNS + 2:
-            drops = [median(levels[before(_LASTING_RUNS)]) - level for level in last]
-            # Every run must be down: one outlier can carry a mean. Runs in a row share their
-            # weather, so three of them are worth fewer than three independent ones.
-            if loss_of(fmean(drops)) >= limits.lasting and min(drops) >= max(drops) / 8:
-                yield against(before(_LASTING_RUNS), fmean(last), "lasting", shrink=0.7)
-        if len(history) >= _DRIFT_GAP + 5:
-            anchor = slice(min(_ANCHOR_RUNS, len(history) - _DRIFT_GAP))
-            for span in (before(_DRIFT_GAP + 1), anchor):
-                level = median(levels[-_DRIFT_RUNS:])
-                found = against(span, level, "drift", shrink=0.85)
-                if min(found.loss, loss_of(median(levels[span]) - level)) >= limits.warn:
-                    yield found
-
-    step = against(before(1), levels[-1], "step")
-    if step.margin >= 0 and step.loss >= limits.fail:
-        return replace(step, verdict="fail")
-    losses = [found for found in slower_losses() if found.margin >= 0 and found.loss > 0]
-    sudden = step.margin >= 0 and step.loss >= limits.warn
-    if sudden and not _is_known_dip(levels[before(1)], levels[-1]):
-        losses.insert(0, step)
-    if losses:
-        # A slide of many small steps fails too, once it is as deep as a sudden loss would be.
-        deepest = max(losses, key=lambda found: found.loss)
-        if deepest.loss >= limits.fail:
-            return replace(deepest, verdict="fail")
-        return replace(losses[0], margin=max(found.margin for found in losses))
-    improved = step.margin >= 0 and step.loss <= -limits.warn
-    return replace(step, verdict="improved" if improved else "ok", rule=None)
+        return replace(
+            found, verdict="fail" if is_grave and not has_passed else "warn", rule="step"
+        )
+    rule, began = _onset(reference, depth, down_for, len(history))
+    verdict: MetricVerdict = "fail" if is_grave and not is_usual else "warn"
+    return replace(
+        found, verdict=verdict, rule=rule, began=began, margin=max(found.margin, over_runs)
+    )
 
 
 def within_run_noise(assessments: Mapping[str, Assessment]) -> set[str]:

@@ -1,6 +1,6 @@
 """Gives every metric and the run a verdict. It changes nothing that it is given."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,15 +11,21 @@ from rlperf_core.analysis.expectations import Expect, shortfalls
 from rlperf_core.analysis.figures import Figure, Figures, Identify
 from rlperf_core.analysis.health import health_findings
 from rlperf_core.analysis.machine import machine_findings, machine_notes
+from rlperf_core.analysis.past import against
 from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
-from rlperf_core.analysis.wording import count, quantity
+from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing, quantity
 from rlperf_core.records.judgement import Judgement, errors_of, verdict_of
 from rlperf_core.records.run import Finding, Metric, Record
 from rlperf_core.records.summary import Entry
 
 # Two healthy machines differ by more than two runs on one.
 _BORROWED_FAIL, _BORROWED_NOISE = 0.5, 0.04
-_HOW = {"step": "", "lasting": " for three runs now", "drift": ", after a slow decline"}
+_HOW = {
+    "step": "has failed since",
+    "lasting": "began with a step in",
+    "drift": "began as a slow decline in",
+}
+_REFERENCES = 6  # Of a level's runs, enough to find the level again.
 
 Metrics = dict[str, Metric]
 
@@ -38,11 +44,16 @@ class Policy:
     def thresholds(self, figure: Figure) -> Thresholds:
         return overridden(figure.family.thresholds(figure.labels), figure.name, self.overrides)
 
+    def thresholds_of(self, metric: str) -> Thresholds:
+        """Where only the name is at hand."""
+        family, labels = self.identify(metric, None, {}, "custom")
+        return overridden(family.thresholds(labels), metric, self.overrides)
+
 
 def judge(results: Record, history: History, policy: Policy) -> Judgement:
     """Only the hardware and the results are read: an earlier judgement in the record is not."""
     run = policy.figures(results)
-    metrics, findings = _weigh(run, history, policy)
+    metrics, findings, assessments = _weigh(run, history, policy)
     again = as_measured_again(results)
     second = _weigh(policy.figures(again), history, policy)[1] if again else []
     metrics, findings = settled(results, metrics, findings, second)
@@ -53,12 +64,14 @@ def judge(results: Record, history: History, policy: Policy) -> Judgement:
         key=lambda found: found.severity != "fail",
     )
     errors = errors_of(results)
+    places = {place for found in assessments.values() for place in found.level[:_REFERENCES]}
     return Judgement(
         verdict=verdict_of(findings, bool(errors)),
         metrics=_marked(metrics, findings, run),
         findings=findings,
         errors=errors,
-        notes=[*_notes(run, findings), *machine_notes(results)],
+        notes=[*_notes(run, findings), *hidden_losses(assessments), *machine_notes(results)],
+        references=[history.runs[place].id for place in sorted(places)],
     )
 
 
@@ -70,7 +83,20 @@ def _notes(run: Figures, findings: Sequence[Finding]) -> Iterator[str]:
         yield from family.notes([figure for figure in figures if figure.numbers not in cards])
 
 
-def _weigh(run: Figures, history: History, policy: Policy) -> tuple[Metrics, list[Finding]]:
+def hidden_losses(assessments: Mapping[str, Assessment]) -> Iterator[str]:
+    hidden = [
+        f"{found.hidden:.1%} in {name}" for name, found in assessments.items() if found.hidden
+    ]
+    if hidden:
+        yield (
+            "Noise is larger than the threshold that you set. One run cannot show a loss of under "
+            f"{listing(hidden)}."
+        )
+
+
+def _weigh(
+    run: Figures, history: History, policy: Policy
+) -> tuple[Metrics, list[Finding], dict[str, Assessment]]:
     metrics = {
         name: Metric.of(figure, result.name)
         for result in run.record.benchmarks
@@ -79,7 +105,13 @@ def _weigh(run: Figures, history: History, policy: Policy) -> tuple[Metrics, lis
     assessments = {}
     for figure in run.judged:
         assessments[figure.name], metrics[figure.name].borrowed = _assess(figure, history, policy)
-    metrics, regressions = assessed(metrics, assessments)
+
+    def since(place: int) -> str:
+        first = history.runs[place]
+        advice = for_run(f"If that is the new normal: {ACCEPT}.", run.record.id)
+        return f"run {first.id}, on {first.started:%Y-%m-%d}. {advice}"
+
+    metrics, regressions = assessed(metrics, assessments, since)
     # A figure that is low for its hardware stops being news once someone has accepted it.
     normal = {
         name
@@ -91,7 +123,7 @@ def _weigh(run: Figures, history: History, policy: Policy) -> tuple[Metrics, lis
         for finding in health_findings(run)
         if not (finding.acceptable and finding.metrics and normal.issuperset(finding.metrics))
     ]
-    return metrics, [*regressions, *health, *shortfalls(run, policy.expect)]
+    return metrics, [*regressions, *health, *shortfalls(run, policy.expect)], assessments
 
 
 def _assess(figure: Figure, history: History, policy: Policy) -> tuple[Assessment, bool]:
@@ -101,20 +133,27 @@ def _assess(figure: Figure, history: History, policy: Policy) -> tuple[Assessmen
         own_noise = (stated.high - stated.low) / 4 / stated.value
         limits = replace(limits, noise=max(limits.noise, own_noise))
     like = Entry.of(Metric.of(stated, figure.result.name), stated, figure.result, figure.hardware)
-    values = history.baseline(figure.name, like)
+    past = history.past(figure.name, like)
     alike = partial(figure.family.borrows, figure)
-    if values or not (lent := history.borrowed(figure.name, like, alike)):
-        return assess(values, figure.value, limits, stated.lower_is_better), False
+    if not all(point.failed for point in past) or not (
+        lent := history.borrowed(figure.name, like, alike)
+    ):
+        return against(past, figure.value, limits, stated.lower_is_better), False
     # Their order means nothing, so they count as one run at their middle.
     limits = replace(limits, fail=max(limits.fail, _BORROWED_FAIL), noise=_BORROWED_NOISE)
     found = assess([sorted(lent)[len(lent) // 2]], figure.value, limits, stated.lower_is_better)
-    return replace(found, runs=len(lent)), True
+    return replace(found, runs=len(lent), level=()), True
 
 
 def assessed(
-    metrics: Mapping[str, Metric], assessments: Mapping[str, Assessment]
+    metrics: Mapping[str, Metric],
+    assessments: Mapping[str, Assessment],
+    since: Callable[[int], str] | None = None,
 ) -> tuple[Metrics, list[Finding]]:
-    """The metrics with their assessments in them, and a finding for each loss."""
+    """The metrics with their assessments in them, and a finding for each loss.
+
+    `since` puts the place where an older loss began into words, and says how to make it normal.
+    """
     judged, findings, excused = dict(metrics), [], within_run_noise(assessments)
     for name, found in assessments.items():
         metric = judged[name] = metrics[name].model_copy()
@@ -127,11 +166,13 @@ def assessed(
         elif found.verdict == "warn" or found.verdict == "fail":
             where = " on other machines with this GPU" if metric.borrowed else ""
             message = (
-                f"{name} lost {found.loss:.0%} of its rate{_HOW[found.rule or 'step']}: "
+                f"{name} lost {found.loss:.0%} of its rate: "
                 f"{quantity(metric.value, metric.unit)} against "
                 f"{quantity(found.baseline or 0, metric.unit)} over "
                 f"{count(found.runs, 'run')}{where}."
             )
+            if since and found.rule and found.began is not None:
+                message += f" It {_HOW[found.rule]} {since(found.began)}"
             findings.append(
                 Finding(kind="regression", severity=found.verdict, message=message, metrics=[name])
             )

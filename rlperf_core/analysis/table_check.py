@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from rlperf_core.analysis.detector import assess
 from rlperf_core.analysis.diagnose import overall
-from rlperf_core.analysis.judge import Policy, assessed
+from rlperf_core.analysis.judge import Policy, assessed, hidden_losses
+from rlperf_core.analysis.past import Point, against
+from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
@@ -30,7 +31,23 @@ class Check(BaseModel):
     analysis: list[str]
 
 
-def check(columns: Mapping[str, Series], policy: Policy) -> Check:
+def _past(series: Series, limits: Thresholds) -> list[Point]:
+    """As with runs, rows that would have failed stay out, so a lasting fault keeps failing."""
+    above = [Point(at, value) for at, value in enumerate(series.values[:-1]) if value is not None]
+    values = [point.value for point in above]
+    # Where all values lie closer together than a failure, there is nothing to replay.
+    if min(values, default=1) > (1 - limits.fail) * max(values, default=1) > 0:
+        return above
+    # The first rows are taken on trust: one of them may be the outlier.
+    past = above[: max(5, len(above) - _REPLAYED_ROWS)]
+    for point in above[len(past) :]:
+        verdict = against(past, point.value, limits, series.lower_is_better).verdict
+        past.append(point._replace(failed=verdict == "fail"))
+    return past
+
+
+def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = ()) -> Check:
+    """`lines` are the rows' numbers in their file."""
     last = {
         name: Measurement(
             value=value, unit=series.unit, judged=True, lower_is_better=series.lower_is_better
@@ -43,23 +60,19 @@ def check(columns: Mapping[str, Series], policy: Policy) -> Check:
     for figure in run:
         name, value, series = figure.name, figure.value, columns[figure.name]
         limits = policy.thresholds(figure)
-        above = [earlier for earlier in series.values[:-1] if earlier is not None]
-        # As with runs, rows that would have failed stay out, so a lasting fault keeps failing.
-        # The first rows are taken on trust: one of them may be the outlier.
-        trusted = max(5, len(above) - _REPLAYED_ROWS)
-        history = above[:trusted]
-        # Where all values lie closer together than a failure, there is nothing to replay.
-        narrow = min(above, default=1) > (1 - limits.fail) * max(above, default=1) > 0
-        for earlier in above[trusted:]:
-            if narrow or assess(history, earlier, limits, series.lower_is_better).verdict != "fail":
-                history.append(earlier)
         metrics[name] = Metric(
             value=value, unit=series.unit, lower_is_better=series.lower_is_better
         )
-        assessments[name] = assess(history, value, limits, series.lower_is_better)
-    metrics, findings = assessed(metrics, assessments)
+        assessments[name] = against(_past(series, limits), value, limits, series.lower_is_better)
+
+    def since(place: int) -> str:
+        row = lines[place] if lines else place + 1
+        return f"row {row}. If that is the new normal, remove the rows from before it."
+
+    metrics, findings = assessed(metrics, assessments, since)
     findings.sort(key=lambda finding: finding.severity != "fail")
     analysis = list(overall(run, metrics, {name for f in findings for name in f.metrics}))
+    analysis += hidden_losses(assessments)
     return Check(
         verdict=verdict_of(findings), metrics=metrics, findings=findings, analysis=analysis
     )

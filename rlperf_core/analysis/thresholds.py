@@ -18,6 +18,7 @@ class Thresholds:
     lasting: float = 0.03
     fail: float = 0.5
     noise: float = 0.015
+    chosen: float | None = None  # The lower of `warn` and `fail`, of those that a user has set.
 
 
 class Override(BaseModel):
@@ -39,10 +40,12 @@ class Override(BaseModel):
 
 def overridden(limits: Thresholds, metric: str, overrides: Mapping[str, Override]) -> Thresholds:
     """Apply every glob of the user's that matches the metric or a prefix of it, in order."""
+    chosen: dict[str, float] = {}
     for glob, override in overrides.items():
         if glob == metric or fnmatchcase(metric, glob) or fnmatchcase(metric, f"{glob}.*"):
             given = {key: value / 100 for key, value in override if value is not None}
             if "warn" in given:  # Whoever relaxes `warn` does not want smaller losses flagged.
                 given.setdefault("lasting", 0.6 * given["warn"])
             limits = replace(limits, **given)
-    return limits
+            chosen |= {key: given[key] for key in given.keys() & {"warn", "fail"}}
+    return replace(limits, chosen=min(chosen.values(), default=None))

@@ -46,7 +46,7 @@ def check(
     dates = list(filter(None, sheet.dates()))
     if dates and dates[0] > dates[-1] and dates == sorted(dates, reverse=True):
         raise UsageError(f"{file} has its newest row first. Sort it so that the newest is last.")
-    result = table_check.check(sheet.columns, policy_of(settings))
+    result = table_check.check(sheet.columns, policy_of(settings), sheet.lines)
     if not result.metrics:
         raise UsageError(f"The last row of {file} has no numbers to judge.")
     blocks: list[Block] = [metric_table(result.metrics)]

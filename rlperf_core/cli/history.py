@@ -80,10 +80,12 @@ def show_baseline(
 ) -> None:
     """Show each metric's baseline, and the decisions that moved it."""
     from rlperf_core.cli.output import emit
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.reports.history import baseline_report
 
     name, past = _history(Home.locate(home), config, machine)
-    levels = past.levels()
+    levels = past.levels(policy_of(load_settings(config)).thresholds_of)
     decisions = [(past.runs[at].id, decision) for at, decision in past.decisions]
     data = {
         "machine": name,

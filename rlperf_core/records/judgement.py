@@ -30,10 +30,11 @@ class Judgement:
     analysis: Sequence[str] = ()
     last_good: str | None = None
     changes: Sequence[Change] = ()
+    references: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", MappingProxyType(dict(self.metrics)))
-        for name in ("findings", "errors", "notes", "analysis", "changes"):
+        for name in ("findings", "errors", "notes", "analysis", "changes", "references"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @classmethod
@@ -48,12 +49,13 @@ class Judgement:
             record.analysis,
             record.last_good,
             record.changes,
+            record.references,
         )
 
     def store_in(self, record: Record) -> None:
         record.verdict, record.last_good = self.verdict, self.last_good
         record.metrics = deepcopy(dict(self.metrics))
-        for name in ("findings", "notes", "analysis", "changes"):
+        for name in ("findings", "notes", "analysis", "changes", "references"):
             setattr(record, name, deepcopy(list(getattr(self, name))))
 
     def exit_code(self, fail_on: str = "fail") -> int:

@@ -1,7 +1,7 @@
 """The run record: the one thing that passes between stages, and all that is stored."""
 
 import secrets
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 from pydantic import Field
@@ -24,6 +24,11 @@ EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def in_order(when: datetime) -> tuple[bool, datetime]:
+    """A sort key. What a wrong clock dated in the future goes first, so that it hides nothing."""
+    return when <= now() + timedelta(minutes=1), when
 
 
 def outcome(verdict: RunVerdict | None, finished: datetime | None) -> str:
@@ -136,6 +141,7 @@ class Record(Model):
     analysis: list[str] = []
     last_good: str | None = None
     changes: list[Change] = []
+    references: list[str] = []  # Runs that show its baselines. A fetch from MLflow brings them too.
     advice: list[Advice] = []
     decisions: list[Decision] = []
     flow_run_id: str | None = None

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
-from rlperf_core.records.run import FORMAT, Record
+from rlperf_core.records.run import FORMAT, Record, in_order
 from rlperf_core.records.summary import LAYOUT, Summary
 
 RECORD, SUMMARY, DESCRIPTION = "record.json", "summary.json", "description.md"
@@ -87,7 +87,7 @@ class Records:
                 if run_id not in self._reported:
                     self._reported.add(run_id)
                     _log.warning("Leaving out a run: %s", error)
-        return sorted(found, key=lambda summary: (summary.started, summary.id))
+        return sorted(found, key=lambda summary: (in_order(summary.started), summary.id))
 
     def _summary(self, run_id: str) -> Summary:
         """summary.json is only a cache, rebuilt whenever the record is newer or another size."""

@@ -21,8 +21,8 @@ from rlperf_core.store import mlflow_entities as entities
 from rlperf_core.store.local import DESCRIPTION, RECORD, SUMMARY, Records, parse_record
 from rlperf_core.store.tracking import HOME_URI, Request, is_up, uri_label
 
-# The detector reads a history's newest 39 and oldest 20 runs, and a baseline may start at a
-# decision. Fetching these for each profile keeps a first sync short on a server with thousands.
+# The newest runs show the noise, and name the runs that show their baselines. Those of format 1
+# name none, so the first since a decision come too. That keeps a first sync short among thousands.
 _NEWEST, _OLDEST, _FROM_OTHERS = 40, 20, 20
 _PROFILES = ("quick", "standard", "full", "burn", "imported")
 
@@ -89,7 +89,7 @@ class Sync:
 
     def _publish(self, record: Record) -> None:
         # An earlier try may have died half way. Its run is completed, not made again.
-        earlier = self._search(f"tags.`rlperf.id` = {_quoted(record.id)}", 1)
+        earlier = self._with_id(record.id)
         run = (
             earlier[0]
             if earlier
@@ -138,17 +138,30 @@ class Sync:
 
     def pull(self, machine: str) -> None:
         have = {summary.id: summary for summary in self._records.summaries()}
-        for run in self._wanted(machine):
+        named = self._bring(self._wanted(machine), have)
+        missing = (run_id for run_id in sorted(named) if run_id not in have)
+        self._bring((run for run_id in missing for run in self._with_id(run_id)), have)
+        self._follow_deletions(machine, have.values())
+
+    def _with_id(self, run_id: str) -> list[Run]:
+        return self._search(f"tags.`rlperf.id` = {_quoted(run_id)}", 1)
+
+    def _bring(self, runs: Iterable[Run], have: dict[str, Summary]) -> set[str]:
+        """Fetch those that the home lacks. Returns the runs that show their baselines."""
+        named: set[str] = set()
+        for run in runs:
             run_id = run.data.tags.get("rlperf.id")
             decisions = int(run.data.tags.get("rlperf.decisions", "0"))
             if run_id and (run_id not in have or len(have[run_id].decisions) < decisions):
                 try:
-                    have[run_id] = self._fetch(run)
+                    record = self._fetch(run)
+                    have[run_id] = Summary.of(record)
+                    named.update(record.references)
                 except (UsageError, MlflowException, OSError) as error:
                     if not is_up(self._client.tracking_uri):  # Or each run would wait in turn.
                         raise
                     print(f"Leaving out MLflow run {run.info.run_id}: {error}")
-        self._follow_deletions(machine, have.values())
+        return named
 
     def _follow_deletions(self, machine: str, runs: Iterable[Summary]) -> None:
         where = f"tags.machine LIKE {_quoted(machine)}"
@@ -163,7 +176,7 @@ class Sync:
                 record.tracking = known.model_copy(update={"deleted": not known.deleted})
                 self._records.save(record)
 
-    def _fetch(self, run: Run) -> Summary:
+    def _fetch(self, run: Run) -> Record:
         with tempfile.TemporaryDirectory() as folder:
             file = self._client.download_artifacts(run.info.run_id, RECORD, folder)
             record = parse_record(Path(file).read_bytes(), RECORD)
@@ -174,7 +187,7 @@ class Sync:
             decisions=len(record.decisions),
         )
         self._records.save(record)
-        return Summary.of(record)
+        return record
 
 
 def main() -> None:

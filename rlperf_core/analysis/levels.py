@@ -1,0 +1,71 @@
+"""A history as levels with noise around them. It imports numpy."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+
+MAD_TO_SIGMA = 1.4826
+HELD = 3  # Runs that a level must last.
+_SIGMAS = 6.0
+_WANDERS_FROM = 16  # Runs. In fewer, one step would reach too many of the differences.
+_FINEST = 0.002  # Of the noise that steps are told from. Some histories repeat exactly.
+
+
+class Stretch(NamedTuple):
+    start: int
+    end: int
+    centre: float
+
+    @property
+    def runs(self) -> int:
+        return self.end - self.start
+
+
+def middle(values: Values) -> float:
+    """numpy's own median takes ten times as long on a few values."""
+    ordered = np.sort(values)
+    return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+
+
+def jitter(values: Values) -> float:
+    """Noise from the differences between neighbours, which hardly see steps or slopes.
+
+    A shared host wanders, so that next neighbours agree too well. Those further apart count too.
+    """
+    gaps = (1, HELD) if len(values) >= _WANDERS_FROM else (1,) if len(values) >= HELD else ()
+    steps = (values[gap:] - values[:-gap] for gap in gaps)
+    sizes = (middle(np.abs(each - middle(each))) for each in steps)
+    return MAD_TO_SIGMA * max(sizes, default=0.0) / math.sqrt(2)
+
+
+def _without_spikes(values: Values, noise: float) -> Values:
+    """Outliers are pulled in, and the rest keep their own noise."""
+    padded = np.concatenate([values[2:0:-1], values, values[-2:-4:-1]])
+    usual = np.sort(sliding_window_view(padded, 5))[:, 2]
+    return np.clip(values, usual - 2 * noise, usual + 2 * noise)
+
+
+def stretches(history: Sequence[float] | Values, least_noise: float = 0.0) -> list[Stretch]:
+    """By binary segmentation. One that is shorter than HELD is a way between levels."""
+    values = np.asarray(history, dtype=np.float64)
+    cuts, noise = [0, len(values)], max(jitter(values), least_noise, _FINEST)
+    spans = [(0, len(values))] if len(values) > HELD else []
+    sums = np.concatenate([[0], np.cumsum(_without_spikes(values, noise))]) if spans else values
+    while spans:
+        start, end = spans.pop()
+        left, inner = np.arange(1, end - start), sums[start + 1 : end]
+        right = left[::-1]
+        gaps = (inner - sums[start]) / left - (sums[end] - inner) / right
+        strengths = np.abs(gaps) / np.sqrt(1 / left + 1 / right)
+        if len(strengths) and strengths.max() >= _SIGMAS * noise:
+            cuts.append(cut := start + 1 + int(strengths.argmax()))
+            spans += [(start, cut), (cut, end)]
+    cuts.sort()
+    return [Stretch(a, b, middle(values[a:b])) for a, b in pairwise(cuts)]

@@ -1,0 +1,32 @@
+"""A metric's earlier results, failed ones included, and a new value against them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from rlperf_core.analysis.detector import LASTING_RUNS, Assessment, assess
+from rlperf_core.analysis.thresholds import Thresholds
+
+
+class Point(NamedTuple):
+    place: int  # Of its run in the history, or of its row in the table.
+    value: float
+    failed: bool = False
+
+
+def against(
+    past: Sequence[Point], value: float, limits: Thresholds, lower_is_better: bool = False
+) -> Assessment:
+    """`past` is oldest first. The result's `level` and `began` are places."""
+    sound = [point for point in past if not point.failed]
+    failures = [list(points) for failed, points in groupby(past, lambda p: p.failed) if failed]
+    standing = failures.pop() if past and past[-1].failed else []
+    gone = [point.value for points in failures if len(points) < LASTING_RUNS for point in points]
+    # A failure that still stands is no spike, whatever came before it.
+    spikes = None if standing else gone
+    found = assess([point.value for point in sound], value, limits, lower_is_better, spikes)
+    began = None if found.began is None else sound[found.began].place
+    if began is None and found.verdict == "fail" and standing:
+        began = standing[0].place
+    return replace(found, level=[sound[at].place for at in found.level], began=began)

@@ -77,7 +77,7 @@ def test_a_bandwidth_drop_is_confirmed_and_fails_the_flow_as_a_regression(story)
 def comparable(value):
     """Without what tells any two runs apart: ids, times, and the state of the host."""
     varying = {"id", "started", "finished", "seconds", "window", "conditions", "telemetry"}
-    varying |= {"flow_run_id", "tracking", "last_good", "free_gb", "traceback"}
+    varying |= {"flow_run_id", "tracking", "last_good", "references", "free_gb", "traceback"}
     if isinstance(value, dict):
         return {key: comparable(inner) for key, inner in value.items() if key not in varying}
     return list(map(comparable, value)) if isinstance(value, list) else value
@@ -89,6 +89,7 @@ def test_measure_gives_the_same_records_for_a_crash_a_retry_and_a_regression(sto
     good = machine.json("measure", "--reason", "first <b>run</b>")
     bad = machine.json("measure", code=1)
     assert comparable([good, bad]) == comparable([story.good, story.bad])
+    assert (bad["references"], story.bad["references"]) == ([good["id"]], [story.good["id"]])
     assert [b["attempts"] for run in (good, bad) for b in run["benchmarks"]] == [1, 2, 1, 3]
 
 

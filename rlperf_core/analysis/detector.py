@@ -16,12 +16,12 @@ from rlperf_core.records.run import MetricVerdict, Rule
 if TYPE_CHECKING:
     from rlperf_core.analysis.reference import Reference
 
-_OUTLIER = 6.5
+OUTLIER = 6.5
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04
 _FALSE_ALARMS_PER_METRIC = 0.002
 LASTING_RUNS, _LONG_RUNS, _DIPS_WITHIN = 3, 20, 30
-_MAD_TO_SIGMA = 1.4826
+MAD_TO_SIGMA = 1.4826
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,19 @@ def spread(levels: Sequence[float]) -> float:
     """Noise as a standard deviation that a few outliers do not inflate."""
     centre = median(levels)
     offsets = sorted((level - centre for level in levels), key=abs)
-    rough = _MAD_TO_SIGMA * median(map(abs, offsets))
+    rough = MAD_TO_SIGMA * median(map(abs, offsets))
     # A far value is an outlier only while it is rare. More of them are a second level, which the
     # MAD alone would not see.
     rare = max(1, len(levels) // 8)
-    kept = offsets[:-rare] + [x for x in offsets[-rare:] if abs(x) <= _OUTLIER * rough]
-    if len(kept) < 3:
-        return rough
+    kept = offsets[:-rare] + [x for x in offsets[-rare:] if abs(x) <= OUTLIER * rough]
+    return deviation(kept) if len(kept) >= 3 else rough
+
+
+def deviation(offsets: Sequence[float]) -> float:
     # Benchmark noise is lopsided, and it is the slow side that raises alarms.
-    slow_side = 2 * sum(x * x for x in kept if x < 0)
-    both_sides = sum(x * x for x in kept)
-    return math.sqrt(max(both_sides, (slow_side + both_sides) / 2) / (len(kept) - 1))
+    slow_side = 2 * sum(x * x for x in offsets if x < 0)
+    both_sides = sum(x * x for x in offsets)
+    return math.sqrt(max(both_sides, (slow_side + both_sides) / 2) / (len(offsets) - 1))
 
 
 def loss_of(drop: float) -> float:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from rlperf_core.analysis.detector import MAD_TO_SIGMA
+
 Values = NDArray[np.float64]
 
-MAD_TO_SIGMA = 1.4826
 HELD = 3  # Runs that a level must last.
 _SIGMAS = 6.0
 _WANDERS_FROM = 16  # Runs. In fewer, one step would reach too many of the differences.

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import numpy as np
 
+from rlperf_core.analysis.detector import MAD_TO_SIGMA, OUTLIER, deviation
 from rlperf_core.analysis.levels import (
     HELD,
-    MAD_TO_SIGMA,
     Stretch,
     Values,
     jitter,
@@ -20,7 +20,6 @@ from rlperf_core.analysis.levels import (
 WINDOW = 30  # The runs that noise is read from.
 # Chosen on every other series in name order, as benchmarks/detector.py splits them.
 _QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.9, 6.0, 0.025, 0.035
-_OUTLIER = 6.5
 _TRUSTED_AFTER = 12  # Runs after which the assumed noise no longer counts.
 _SLIDE = 6  # Runs that noise puts in falling order once in 720 times.
 _RETURNS, _TIME_AWAY = 2, 0.2
@@ -101,9 +100,5 @@ def _alternates(held: list[Stretch], level: Stretch, value: float) -> bool:
 def _spread(offsets: Values) -> float:
     """A standard deviation that spikes do not inflate."""
     rough = MAD_TO_SIGMA * middle(np.abs(offsets))
-    kept = offsets[np.abs(offsets) <= _OUTLIER * rough]
-    if len(kept) < HELD:
-        return rough
-    # Benchmark noise is lopsided, and it is the slow side that raises alarms.
-    both_sides, slow_side = float(kept @ kept), 2 * float(np.square(kept[kept < 0]).sum())
-    return math.sqrt(max(both_sides, (slow_side + both_sides) / 2) / (len(kept) - 1))
+    kept = offsets[np.abs(offsets) <= OUTLIER * rough]
+    return deviation(kept.tolist()) if len(kept) >= HELD else rough

@@ -4,6 +4,8 @@ import os
 import re
 from typing import Any
 
+from rlperf_core import environ
+
 _OPT_OUTS = {
     "DO_NOT_TRACK": "true",  # MLflow ignores "1".
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -24,8 +26,7 @@ _SHORTEST_SECRET = 8
 
 def opt_out_of_telemetry() -> None:
     """Must run before Prefect or MLflow is imported. The user's own settings win."""
-    for name, value in _OPT_OUTS.items():
-        os.environ.setdefault(name, value)
+    environ.default(**_OPT_OUTS)
 
 
 def redact(text: str) -> str:

@@ -66,10 +66,12 @@ class History:
             elif entry and not entry.void and (compares(entry) or entry.key.startswith(IMPORTED)):
                 start, accepted = at + 1, [Point(at, entry.value)]
         return accepted + [
-            Point(at, e.value, not e.sound)
+            Point(at, value, not e.sound)
             for at, run in enumerate(self.runs[start:], start)
             if (e := run.entries.get(metric)) and compares(e)
             if e.sound or (e.verdict == "fail" and not e.void)
+            # A dip shows the noise, and its second value that it was no start of a lasting loss.
+            for value in ([e.value] if e.recovered is None else [e.value, e.recovered])
         ]
 
     def levels(

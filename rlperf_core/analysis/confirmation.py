@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import quantity
 from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import Finding, Metric, Record
+from rlperf_core.records.run import DIP, Finding, Metric, Record
 
-DIP = "a dip that did not repeat"
 # Once this many benchmarks keep a finding after a second measurement, more would only cost time.
 _ENOUGH_REPEATS = 3
 
@@ -62,11 +61,17 @@ def has_recovered(baseline: float, first: float, second: float) -> bool:
     return abs(second - baseline) < abs(first - baseline) / 4
 
 
+def _has_neighbours(figure: Figure, finding: Finding) -> bool:
+    """Another guest on the same core halves a CPU's rate for a moment, and shows as no steal."""
+    is_shared = figure.family.shares_the_host and figure.hardware.cpu.virtual
+    return bool(is_shared and not figure.numbers and finding.kind == "regression")
+
+
 def settled(
-    record: Record, first: Mapping[str, Metric], findings: Sequence[Finding], second: list[Finding]
+    run: Figures, first: Mapping[str, Metric], findings: Sequence[Finding], second: list[Finding]
 ) -> tuple[dict[str, Metric], list[Finding]]:
     """Confirm, soften or drop each finding, given those that the second results would raise."""
-    metrics = {name: metric.model_copy() for name, metric in first.items()}
+    record, metrics = run.record, {name: metric.model_copy() for name, metric in first.items()}
     for result in record.rechecks:
         for name in result.measurements.keys() & metrics.keys() if result.status == "ok" else ():
             metrics[name].recheck = result.measurements[name].value
@@ -85,12 +90,14 @@ def settled(
         if (failed if is_failure else lost) & set(finding.metrics):
             finding.confirmed = True
             finding.message += f" A fresh process confirmed it: {again}."
+        elif has_recovered(metric.baseline or 0, metric.value, metric.recheck) and (
+            not is_failure or _has_neighbours(run[finding.metrics[0]], finding)
+        ):
+            kept.remove(finding)
+            metric.verdict, metric.rule, metric.note = "ok", None, DIP
         elif is_failure:
             finding.severity, finding.confirmed = "warn", False
             finding.message += f" It did not repeat in a fresh process: {again}."
-        elif has_recovered(metric.baseline or 0, metric.value, metric.recheck):
-            kept.remove(finding)
-            metric.verdict, metric.rule, metric.note = "ok", None, DIP
         else:
             finding.message += f" A fresh process read {again}, which does not settle it."
     return metrics, kept

@@ -87,16 +87,15 @@ def _is_alike(drop: float, depth: float) -> bool:
     return 0.7 * depth <= drop <= 1.5 * depth
 
 
-def _dips(drops: Sequence[float], depth: float) -> int:
-    """How many runs fell about this far, and were followed by one that was back."""
-    normal = (at for at in reversed(range(len(drops))) if drops[at] <= depth / 3)
-    return sum(_is_alike(drop, depth) for drop in drops[: next(normal, 0)])
+def _falls(drops: Sequence[float], depth: float) -> list[list[float]]:
+    """Runs in a row that were down, and were followed by one that was back."""
+    spells = [list(runs) for _, runs in groupby(drops, lambda drop: drop > depth / 3)]
+    return [runs for runs in spells[:-1] if runs[0] > depth / 3]
 
 
 def _has_spiked(drops: Sequence[float], depth: float) -> bool:
     """Whether a fall about this deep has ended before it could be called lasting."""
-    bursts = [list(runs) for _, runs in groupby(drops, lambda drop: drop > depth / 3)]
-    return any(len(runs) < LASTING_RUNS and _is_alike(max(runs), depth) for runs in bursts[:-1])
+    return any(len(f) < LASTING_RUNS and _is_alike(max(f), depth) for f in _falls(drops, depth))
 
 
 def _onset(reference: "Reference", depth: float, down_for: int, runs: int) -> tuple[Rule, int]:
@@ -153,8 +152,9 @@ def assess(
     drops = [*all_drops[-_DIPS_WITHIN:], depth]
     down_for = len(list(takewhile(lambda drop: drop >= depth / 2, reversed(drops))))
     # Where such dips are common, several in a row are too.
-    share = (dips := _dips(drops[:-1], depth)) / len(drops)
-    is_usual = dips >= 2 and share**down_for > _FALSE_ALARMS_PER_METRIC
+    dips = [sum(_is_alike(drop, depth) for drop in fall) for fall in _falls(drops[:-1], depth)]
+    share = sum(dips) / len(drops)
+    is_usual = sum(map(bool, dips)) >= 2 and share**down_for > _FALSE_ALARMS_PER_METRIC
 
     def margins_over_runs() -> Iterator[float]:
         """Runs in a row share their weather, so they are worth less than independent ones."""

@@ -53,6 +53,7 @@ class Family:
     gates: bool = False  # A failure is confirmed at once, and spoils later stages on its GPU.
     loads_card: bool = False  # It keeps every SM busy, so a sound card runs at its full clock.
     needs_cpu: bool = True  # Otherwise busy CPUs are an unlikely cause, and a quota none.
+    shares_the_host: bool = False  # In a virtual machine, even a deep dip may be a neighbour.
 
     def reporter(self) -> "Family":
         """Whose `report` shows its figures."""

@@ -56,7 +56,7 @@ def judge(results: Record, history: History, policy: Policy) -> Judgement:
     metrics, findings, assessments = _weigh(run, history, policy)
     again = as_measured_again(results)
     second = _weigh(policy.figures(again), history, policy)[1] if again else []
-    metrics, findings = settled(results, metrics, findings, second)
+    metrics, findings = settled(run, metrics, findings, second)
     lost = {name for found in findings if found.kind == "regression" for name in found.metrics}
     # Stable, so a fault of the machine leads the losses that it explains.
     findings = sorted(

@@ -29,4 +29,5 @@ def against(
     began = None if found.began is None else sound[found.began].place
     if began is None and found.verdict == "fail" and standing:
         began = standing[0].place
-    return replace(found, level=[sound[at].place for at in found.level], began=began)
+    level = list(dict.fromkeys(sound[at].place for at in found.level))
+    return replace(found, level=level, runs=len(level), began=began)

@@ -22,7 +22,7 @@ WINDOW = 30  # The runs that noise is read from.
 _QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.9, 6.0, 0.025, 0.035
 _TRUSTED_AFTER = 12  # Runs after which the assumed noise no longer counts.
 _SLIDE = 6  # Runs that noise puts in falling order once in 720 times.
-_RETURNS, _TIME_AWAY = 2, 0.2
+_RETURNS, _TIME_AWAY, _RETURNS_WITHIN = 2, 0.2, 100
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,17 @@ def _alternates(held: list[Stretch], level: Stretch, value: float) -> bool:
     """Whether the history keeps leaving this level for about `value`, and coming back."""
     if (depth := level.centre - value) <= 0:
         return False
+    # Levels that last for months are changes that came and went, and no habit.
+    lately = [part for part in held if part.end > held[-1].end - _RETURNS_WITHIN]
     visits = [
         (is_up, sum(part.runs for part in parts))
         for is_up, parts in groupby(
-            (part for part in held if level.centre - part.centre <= 1.5 * depth),
+            (part for part in lately if level.centre - part.centre <= 1.5 * depth),
             key=lambda part: level.centre - part.centre < depth / 2,
         )
     ]
     ups = [at for at, (is_up, _) in enumerate(visits) if is_up]
-    between = visits[ups[0] : ups[-1] + 1]
+    between = visits[ups[0] : ups[-1] + 1] if ups else []
     away = sum(runs for is_up, runs in between if not is_up)
     return len(ups) > _RETURNS and away >= _TIME_AWAY * sum(runs for _, runs in between)
 

@@ -9,7 +9,16 @@ from typing import Annotated
 import typer
 
 from rlperf_core import __version__
-from rlperf_core.cli import checking, exchange, history, inspecting, machine, running, unattended
+from rlperf_core.cli import (
+    ab,
+    checking,
+    exchange,
+    history,
+    inspecting,
+    machine,
+    running,
+    unattended,
+)
 from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
 
@@ -25,6 +34,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "measure": running.measure,
+    "ab": ab.ab,
     "health": machine.health,
     "hardware": machine.hardware,
     "list": machine.list_benchmarks,

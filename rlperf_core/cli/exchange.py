@@ -113,7 +113,7 @@ def export(
     wanted = {records.find(reference).id for reference in references or ()}
     runs = [
         run
-        for run in records.summaries()
+        for run in (records.everything() if _FORMATS[asked] == "bundle" else records.summaries())
         if machine in (None, run.machine) and (not wanted or run.id in wanted)
     ]
     if not runs:

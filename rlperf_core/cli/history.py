@@ -113,6 +113,8 @@ def _decide(
 
     records, experiment = Records(home), load_settings(config).experiment
     record = records.find(run)
+    if record.ab:
+        raise UsageError(f"Run {record.id} compared two commands, so it cannot be a baseline.")
     if not record.finished:
         raise UsageError(f"Run {record.id} did not finish, so it cannot be a baseline.")
     record.decisions.append(

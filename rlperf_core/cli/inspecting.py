@@ -52,7 +52,7 @@ def runs(
     from rlperf_core.store.local import Records
 
     place = Home.locate(home)
-    found = [run for run in reversed(Records(place).summaries()) if machine in (None, run.machine)]
+    found = [run for run in reversed(Records(place).everything()) if machine in (None, run.machine)]
     rows = [
         (
             r.id,

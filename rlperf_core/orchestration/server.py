@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from rlperf_core import environ
 from rlperf_core.home import Home
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
 
@@ -45,7 +46,7 @@ def _point_at(home: Home, url: str) -> None:
     bypass = ",".join(
         filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"))
     )
-    os.environ.update(
+    environ.override(
         PREFECT_API_URL=url,
         PREFECT_API_AUTH_STRING=_secret(home),
         PREFECT_HOME=str(home.prefect),
@@ -70,11 +71,13 @@ def is_alive(home: Home) -> bool:
 
 def use_existing(home: Home) -> bool:
     """Point Prefect at the user's server, or else at this home's `rlperf serve`."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    # A healthy server answers 503 whenever two writes meet in SQLite, so one retry is too few. The
-    # default waits a minute for each call to a dead one.
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")
-    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    environ.default(
+        PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
+        PREFECT_LOGGING_INTERNAL_LEVEL="CRITICAL",
+        # A healthy server answers 503 whenever two writes meet in SQLite, so one retry is too few.
+        # The default waits a minute for each call to a dead one.
+        PREFECT_CLIENT_MAX_RETRIES="3",
+    )
     if os.environ.get("PREFECT_API_URL"):
         return True
     if url := _served_url(home):

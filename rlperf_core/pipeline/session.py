@@ -15,7 +15,7 @@ from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware.discovery import discover, machine_name, software
-from rlperf_core.harness.lock import machine_lock
+from rlperf_core.harness.lock import is_within_a_run, machine_lock
 from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
 from rlperf_core.pipeline.run import Progress, Run, Services
@@ -70,7 +70,8 @@ def open_run(
                 hardware=hardware,
                 software=software(),
             )
-        shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.
+        if not is_within_a_run():
+            shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.
         plan = Plan.make(settings, record.hardware, home, time.monotonic())
         run = Run(plan, record, Services(home, records, Syncer(home), progress, publish))
         progress.note(f"{settings.profile.capitalize()} run {record.id} on {machine}")

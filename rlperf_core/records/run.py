@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from rlperf_core.records.ab import AbResult
 from rlperf_core.records.base import Model
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import Checkup
@@ -14,6 +15,7 @@ from rlperf_core.records.results import Cause as Cause
 
 FORMAT = 1
 IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
+DIP = "a dip that did not repeat"  # A metric's note.
 
 Rule = Literal["step", "lasting", "drift"]
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
@@ -144,12 +146,28 @@ class Record(Model):
     references: list[str] = []  # Runs that show its baselines. A fetch from MLflow brings them too.
     advice: list[Advice] = []
     decisions: list[Decision] = []
+    ab: AbResult | None = None  # Only in a record of `rlperf ab`.
     flow_run_id: str | None = None
     tracking: Tracking | None = None
 
     @property
     def outcome(self) -> str:
+        if self.ab and not self.ab.error:
+            return self.ab.verdict
         return outcome(self.verdict, self.finished)
+
+    def __str__(self) -> str:
+        from rlperf_core.reports.files import in_brief
+
+        return in_brief(self)
+
+    __repr__ = __str__
+
+    def _repr_markdown_(self) -> str:
+        """What a notebook shows."""
+        from rlperf_core.reports.files import job_summary
+
+        return job_summary(self)
 
     def benchmark(self, name: str | None) -> BenchmarkResult | None:
         return next((result for result in self.benchmarks if result.name == name), None)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from rlperf_core.records.hardware import Hardware, Link
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import (
+    DIP,
     IMPORTED,
     Decision,
     Metric,
@@ -18,7 +19,7 @@ from rlperf_core.records.run import (
     outcome,
 )
 
-LAYOUT = 2  # Of a summary. A stored one with another layout is made again.
+LAYOUT = 3  # Of a summary. A stored one with another layout is made again.
 GPU_IN_NAME = re.compile(r"(?<![^.])gpu(\d{1,4})(?![^.])")
 
 
@@ -50,6 +51,7 @@ class Entry(NamedTuple):
     kind: str | None = None
     cards: tuple[int, ...] = ()
     void: bool = False
+    recovered: float | None = None  # The second value, after a dip that did not repeat.
 
     @classmethod
     def of(
@@ -68,6 +70,7 @@ class Entry(NamedTuple):
             kind=result.kind,
             cards=cards,
             void=metric.void,
+            recovered=metric.recheck if metric.note == DIP else None,
         )
 
     def has_method_of(self, other: "Entry") -> bool:
@@ -94,12 +97,13 @@ class Summary(BaseModel):
     entries: dict[str, Entry]
     cards: list[Card] = []
     card_findings: list[tuple[str, int, float]] = []  # Kind, the card's number, and size.
+    answer: str | None = None  # Of `rlperf ab`.
     layout: int = 1
     record_bytes: int = 0
 
     @property
     def outcome(self) -> str:
-        return outcome(self.verdict, self.finished)
+        return self.answer or outcome(self.verdict, self.finished)
 
     @classmethod
     def of(cls, record: Record) -> "Summary":
@@ -118,6 +122,7 @@ class Summary(BaseModel):
             entries=entries,
             cards=cards_of(record.hardware),
             card_findings=[(f.kind, number, f.size) for f in record.findings for number in f.gpus],
+            answer=record.outcome if record.ab else None,
             layout=LAYOUT,
         )
 

@@ -35,6 +35,10 @@ def _short(value: float, _position: object) -> str:
 
 
 def data_uri(chart: Chart) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg(chart).encode()).decode()
+
+
+def svg(chart: Chart) -> str:
     with rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
         figure = Figure(figsize=(4.6, 3.3))
         axes = figure.add_axes((0.18, 0.15, 0.79, 0.82))
@@ -76,6 +80,6 @@ def data_uri(chart: Chart) -> str:
         axes.grid(axis="y", color="#dddddd", linewidth=0.6)
         if len(chart.lines) > 1 or chart.marks:
             axes.legend(fontsize=8, frameon=False, handlelength=3)
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        drawn = io.StringIO()
+        figure.savefig(drawn, format="svg", metadata={"Date": None})
+    return drawn.getvalue()

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
-from rlperf_core.document import Block
+from rlperf_core.analysis.wording import listing, quantity
+from rlperf_core.document import Block, printable
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary
-from rlperf_core.reports import markdown
+from rlperf_core.reports import ab, markdown
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
 from rlperf_core.reports.tables import metric_table
-from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
+from rlperf_core.reports.verdict import advice_blocks, headline, skipped_blocks, verdict_blocks
 from rlperf_core.store.local import DESCRIPTION, HTML_REPORT, Records
 
 
 def short_report(record: Record) -> list[Block]:
     """What a terminal shows. The verdict comes last, where the eye lands."""
+    if record.ab:
+        return [ab.commands_table(record.ab), *ab.answer_blocks(record.ab)]
     return [
         metric_table(record.metrics),
         *claim_blocks(record),
@@ -24,22 +27,39 @@ def short_report(record: Record) -> list[Block]:
     ]
 
 
+def in_brief(record: Record) -> str:
+    when = f"{record.started:%Y-%m-%d %H:%M} UTC"
+    lines = [f"Run {record.id} on {record.machine}, {record.profile}, {when}"]
+    if record.ab:
+        return f"{lines[0]}\n{record.ab}"
+    lines.append(f"{record.outcome.upper()} {headline(record)}")
+    lines += [f"{finding.severity}: {finding.message}" for finding in record.findings[:3]]
+    judged = [f"{n} {quantity(m.value, m.unit)}" for n, m in record.metrics.items() if m.verdict]
+    return "\n".join(map(printable, filter(None, [*lines, listing(judged, 5)])))
+
+
 def job_summary(record: Record) -> str:
     blocks = [
         *title_blocks(record),
         *verdict_blocks(record),
         *claim_blocks(record),
-        metric_table(record.metrics),
+        ab.commands_table(record.ab) if record.ab else metric_table(record.metrics),
     ]
     return markdown.render(blocks)
 
 
 def write_reports(records: Records, record: Record, history: Sequence[Summary]) -> None:
-    from rlperf_core.reports import html  # Loads matplotlib, which most commands do not need.
+    from rlperf_core.reports import (
+        charts,
+        html,
+    )  # Loads matplotlib, which most commands do not need.
 
     blocks = run_report(record, history)
     records.write(record.id, DESCRIPTION, markdown.render(verdict_blocks(record)))
     records.write(record.id, "report.md", markdown.render(blocks))
     records.write(record.id, "summary.md", job_summary(record))
-    records.write(record.id, "junit.xml", junit(record))
+    if record.ab:
+        records.write(record.id, "pairs.svg", charts.svg(ab.pairs_chart(record.ab)))
+    else:
+        records.write(record.id, "junit.xml", junit(record))
     records.write(record.id, HTML_REPORT, html.render(blocks))

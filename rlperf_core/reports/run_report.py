@@ -14,6 +14,7 @@ from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import tables
+from rlperf_core.reports.ab import ab_report
 from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
 
 _CHARTED_METRICS, _CHARTED_RUNS = 4, 200
@@ -52,6 +53,8 @@ def claim_blocks(record: Record) -> Iterator[Block]:
 
 
 def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
+    if record.ab:
+        return [*title_blocks(record), *ab_report(record.ab)]
     return [
         *title_blocks(record),
         *verdict_blocks(record),

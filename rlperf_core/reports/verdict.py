@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from rlperf_core.analysis.confirmation import DIP
 from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing
 from rlperf_core.document import Block, Bullets, Code, Paragraph
 from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import IMPORTED, Finding, Metric, Record
+from rlperf_core.records.run import DIP, IMPORTED, Finding, Metric, Record
+from rlperf_core.reports.ab import answer_blocks
 
 _FINDINGS_SHOWN = 5
 
@@ -103,6 +103,8 @@ def _starts_no_baseline(metric: Metric) -> bool:
 
 
 def verdict_blocks(record: Record) -> list[Block]:
+    if record.ab:
+        return list(answer_blocks(record.ab))
     judgement, said = Judgement.of(record), headline(record)
     blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
     if judgement.analysis:

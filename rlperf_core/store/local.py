@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
+from rlperf_core.records.ab import AB
 from rlperf_core.records.run import FORMAT, Record, in_order
 from rlperf_core.records.summary import LAYOUT, Summary
 
@@ -76,7 +77,11 @@ class Records:
         return (self.folder(run_id) / RECORD).exists()
 
     def summaries(self) -> list[Summary]:
-        """Every readable run, oldest first. An unreadable one is reported and passed over."""
+        """The runs that measured a machine, oldest first."""
+        return [run for run in self.everything() if run.profile != AB]
+
+    def everything(self) -> list[Summary]:
+        """Those, and the records of `rlperf ab`. An unreadable one is reported and passed over."""
         found = []
         for run_id in os.listdir(self.home.records) if self.home.records.is_dir() else []:  # noqa: PTH208
             try:
@@ -111,7 +116,7 @@ class Records:
         """By a prefix of its id, by its MLflow run id, or `latest`."""
         if reference.isalnum() and self.has(reference):
             return self.load(reference)
-        runs = self.summaries()
+        runs = self.summaries() if reference == "latest" else self.everything()
         if not runs:
             raise UsageError(f"There are no runs in {self.home.root}. Start one with `rlperf run`.")
         if reference == "latest":

@@ -44,7 +44,7 @@ def tags(record: Record, description: str) -> list[RunTag]:
         "verdict": record.outcome,
         "gpu": gpu.name if gpu else "none",
         "driver": gpu.driver if gpu else None,
-        "regression": "true" if record.verdict == "fail" else "false",
+        "regression": "true" if record.outcome == "fail" else "false",
         "failed_metrics": ", ".join(dict.fromkeys(failed)),
         "baseline": "; ".join(
             f"{d.kind} {d.at:%Y-%m-%d %H:%M}: {d.reason}" for d in record.decisions

@@ -14,6 +14,7 @@ from mlflow.exceptions import MlflowException
 
 from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
+from rlperf_core.records.ab import AB
 from rlperf_core.records.run import Record, Tracking
 from rlperf_core.records.summary import Summary
 from rlperf_core.store import home_database
@@ -75,7 +76,7 @@ class Sync:
         return list(self._client.search_runs([self._experiment], where, view, most, order_by))
 
     def push(self) -> None:
-        for summary in self._records.summaries():
+        for summary in self._records.everything():
             known = summary.tracking
             if summary.finished and known is None:
                 self._publish(self._records.load(summary.id))
@@ -130,14 +131,17 @@ class Sync:
         decided = self._search(f"{ours} AND tags.`rlperf.decisions` != '0'", _NEWEST)
         yield from decided
         since = decided[0].info.start_time if decided else 0
-        yield from self._search(f"{ours} AND attributes.start_time >= {since}", _OLDEST, "ASC")
+        measured = f"tags.profile != '{AB}'"
+        first = f"{ours} AND {measured} AND attributes.start_time >= {since}"
+        yield from self._search(first, _OLDEST, "ASC")
         for gpu in self._request.gpus:
             yield from self._search(
-                f"tags.gpu LIKE {_quoted(gpu)} AND tags.verdict != 'fail'", _FROM_OTHERS
+                f"tags.gpu LIKE {_quoted(gpu)} AND {measured} AND tags.verdict != 'fail'",
+                _FROM_OTHERS,
             )
 
     def pull(self, machine: str) -> None:
-        have = {summary.id: summary for summary in self._records.summaries()}
+        have = {summary.id: summary for summary in self._records.everything()}
         named = self._bring(self._wanted(machine), have)
         missing = (run_id for run_id in sorted(named) if run_id not in have)
         self._bring((run for run_id in missing for run in self._with_id(run_id)), have)

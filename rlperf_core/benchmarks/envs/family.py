@@ -78,6 +78,7 @@ class _Engines(Family):
     """Labels: `engine`, and `setting`, which is "usual" or "best"."""
 
     noise = 0.06
+    shares_the_host = True
 
     def is_compared(self, figure: Figure) -> bool:
         return True

@@ -70,6 +70,7 @@ class GpuProducts(LowLevel):
 class CpuProducts(LowLevel):
     name = "cpu_matmul"
     noise = 0.06
+    shares_the_host = True
 
     def topics(self, figure: Figure) -> Collection[str]:
         return {"torch"}

@@ -32,6 +32,7 @@ class GpuBandwidth(LowLevel):
 class HostBandwidth(LowLevel):
     name = "host_memory"
     noise = 0.06
+    shares_the_host = True
 
     def topics(self, figure: Figure) -> Collection[str]:
         return ()

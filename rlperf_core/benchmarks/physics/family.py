@@ -58,6 +58,7 @@ class ProcessScaling(Family):
     name = "scaling"
     title = TITLE
     noise = 0.06
+    shares_the_host = True
 
     def topics(self, figure: Figure) -> Collection[str]:
         return {"mujoco", "torch"} if figure.labels.get("curve") == "reference" else {"mujoco"}

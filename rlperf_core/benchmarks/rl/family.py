@@ -28,6 +28,7 @@ class Training(Family):
     leads = True
     role = "training"
     noise = 0.06
+    shares_the_host = True
 
     def topics(self, figure: Figure) -> Collection[str]:
         on_gpu = {"gpu"} if figure.labels.get("device") == "cuda" else set()

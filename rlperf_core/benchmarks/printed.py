@@ -1,0 +1,169 @@
+"""The figure in what a command printed. A number is read whole or refused, never cut short."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from statistics import median
+from typing import Literal
+
+from rich.ansi import re_ansi
+
+Take = Literal["last", "median"]
+Span = tuple[int, int]
+
+SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "seconds": 1}
+SECONDS |= {"min": 60, "minutes": 60, "h": 3600, "hours": 3600}
+_SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
+_COUNTED = "it|iter|step|batch|epoch|episode|sample|frame|update|token"
+_SIGN = r"(?:(?<![\w)\]%.-])[-−+])?"
+_GROUPED = r"[1-9]\d{0,2}(?:[,_'’\u00a0\u2009\u202f]\d{3})+(?!\d)"  # noqa: RUF001
+_NUMBER = re.compile(
+    rf"(?P<digits>{_SIGN}(?:(?:{_GROUPED}|\d+)(?:\.\d+|\.(?=[eE][-+]?\d))?|(?<![\w.])\.\d+)"
+    r"(?:[eE][-+]?\d{1,3})?)"
+    rf"(?: ?(?P<scale>[kKMG])(?=(?:{_COUNTED}|fps|sps|FPS|SPS)|(?![\w=:])))?"
+    rf"|{_SIGN}(?<![^\W\d])(?i:nan|inf(?:inity)?)(?=(?:{_COUNTED})|\b)"
+)
+# What may be one number or several: a decimal comma, spaces or dots between thousands, a clock.
+_DOUBTFUL = re.compile(
+    r"(?<![\w.,/:])(?:[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?(?![\d/])|\d+(?:\.\d{3})*,\d+(?![.,]?\d)"
+    r"|\d{1,3}(?:\.\d{3}){2,}|\d{1,2}(?:,\d\d)+,\d{3})"
+    r"|\d+(?::\d\d)+(?:\.\d+)?(?!\d)|(?<=[,(\[])\d+(?:,\d{3})+|\d+(?:,\d{3})+(?=,\d)"
+)
+# A progress bar turns from it/s to s/it once a step takes over a second.
+_AS_TIME = re.compile(rf"(?<![\d,.])(\d+(?:\.\d+)?)( ?)s/({_COUNTED})(s?)\b")
+_AS_RATE = re.compile(rf"(?<![\d,.])(\d+(?:\.\d+)?)( ?)({_COUNTED})(s?)/s\b")
+_WORD = re.compile(r" ?([^\W\d]+)")
+
+
+class Unreadable(ValueError):
+    """Its text follows "the command"."""
+
+
+def checked_pattern(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from error
+    if groups != 1:
+        raise ValueError(r"it needs one group around the number, as in 'SPS: ([\d.]+)'")
+    return pattern
+
+
+def plain(line: str) -> str:
+    return re_ansi.sub("", line) if "\x1b" in line else line
+
+
+def _turned(line: str, to_rate: bool) -> str:
+    def turn(found: re.Match[str]) -> str:
+        size, space, noun, plural = found.groups()
+        unit = f"{noun}{plural}/s" if to_rate else f"s/{noun}{plural}"
+        return f"{1 / float(size):.12f}{space}{unit}" if float(size) else found[0]
+
+    return (_AS_TIME if to_rate else _AS_RATE).sub(turn, line)
+
+
+def _value(number: re.Match[str], scaled: bool = True) -> float:
+    if not number["digits"]:
+        return math.nan
+    digits = re.sub(r"[^-+.\deE]", "", number["digits"].replace("−", "-"))
+    return float(Decimal(digits) * (_SCALES.get(number["scale"], 1) if scaled else 1))
+
+
+def _overlapping(kind: re.Pattern[str], line: str, span: Span) -> list[re.Match[str]]:
+    return [each for each in kind.finditer(line) if each.start() < span[1] and span[0] < each.end()]
+
+
+@dataclass(frozen=True)
+class Reader:
+    pattern: re.Pattern[str]
+    take: Take = "last"
+    unit: str = ""
+    lower_is_better: bool = False
+
+    def figure(self, lines: Iterable[str]) -> float:
+        found: list[float | Unreadable] = []
+        for line in lines:
+            found += self._in_line(line)
+            del found[: -1 if self.take == "last" else 0]
+        if not found:
+            raise Unreadable(f"printed nothing that matches '{self.pattern.pattern}'")
+        values = []
+        for each in found:
+            if isinstance(each, Unreadable):
+                raise each
+            values += [each] * math.isfinite(each)
+        if not values:
+            raise Unreadable(f"printed nan or inf as its {self.take} figure")
+        return median(values)
+
+    def _in_line(self, raw: str) -> list[float | Unreadable]:
+        forms = [line := plain(raw)]
+        if "/" in line:
+            usual, other = (_turned(line, way != self.lower_is_better) for way in (True, False))
+            forms = [usual, line, other]
+        for form in forms:
+            if found := [self._read(form, each.span(1)) for each in self._matches(form)]:
+                return found
+        # The pattern may spell the colour codes out, but their own digits are no figure.
+        coloured = (each.span(1) for each in self._matches(raw)) if raw != line else ()
+        return [
+            self._read(raw, span) for span in coloured if not _overlapping(re_ansi, raw, span)
+        ] or [value for form in forms[:1] for value in self._missed(form)]
+
+    def _matches(self, line: str) -> Iterator[re.Match[str]]:
+        return (each for each in self.pattern.finditer(line) if each[1])
+
+    def _missed(self, line: str) -> Iterator[float | Unreadable]:
+        """`(\\d+) fps` must not pass over "nan fps" or "1.2k fps", and settle for an older line."""
+        for stand_in in ("7", "7.7"):
+            simple, end, places = "", 0, {}
+            for number in _NUMBER.finditer(line):
+                if not number[0].isdecimal():
+                    simple, end = simple + line[end : number.start()] + stand_in, number.end()
+                    places[len(simple) - len(stand_in), len(simple)] = number.span()
+            spans = [each.span(1) for each in self._matches(simple + line[end:])] if places else []
+            if found := [places[span] for span in spans if span in places]:
+                yield from (self._read(line, span) for span in found)
+                return
+
+    def _read(self, line: str, span: Span) -> float | Unreadable:
+        captured = line[span[0] : span[1]].strip()
+        if re.fullmatch(r"-?\d{1,3}( \d{3})+(\.\d+)?", captured):
+            return float(captured.replace(" ", ""))
+        numbers = _overlapping(_NUMBER, line, span)
+        for doubt in _overlapping(_DOUBTFUL, line, span):
+            is_one = len(numbers) == 1 and numbers[0].start() <= doubt.start()
+            is_plain = is_one and doubt.end() <= numbers[0].end() and doubt[0] in captured
+            is_plain |= is_one and bool(re.fullmatch(_GROUPED, doubt[0])) and _stands_alone(doubt)
+            if not is_plain and not self._is_spelt_out(line, doubt.span(), span):
+                return Unreadable(
+                    f"printed '{doubt[0]}', and the pattern may cut that number short. Print it "
+                    "plainly, or if it is several numbers, put the others in the pattern too"
+                )
+        if len(numbers) != 1:
+            return Unreadable(f"printed '{captured}' where the pattern's group expects a number")
+        [number] = numbers
+        if self._is_spelt_out(line, number.span(), span) and (own := _NUMBER.search(captured)):
+            return _value(own)
+        word = _WORD.match(line, number.end("digits")) if number["digits"] else None
+        if word and self.unit in SECONDS and word[1] in SECONDS:
+            return _value(number) * SECONDS[word[1]] / SECONDS[self.unit]
+        # A unit such as "k steps/s" has the scale in it already.
+        stated = _NUMBER.match(f"1{self.unit}")
+        return _value(number) / (_value(stated) if stated and number["scale"] else 1)
+
+    def _is_spelt_out(self, line: str, whole: Span, group: Span) -> bool:
+        """Whether the pattern itself asks for the text around its group, as `(\\d+)k` does."""
+        if group[0] <= whole[0] and whole[1] <= group[1]:
+            return False
+        start, end = min(whole[0], group[0]), max(whole[1], group[1])
+        bare = line[:start] + line[group[0] : group[1]] + line[end:]
+        return all(each.start(1) != start for each in self._matches(bare))
+
+
+def _stands_alone(found: re.Match[str]) -> bool:
+    """Rather than in a list, where commas part the numbers."""
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    return not before.endswith((",", "(", "[")) and not re.match(r",\d", after)

@@ -1,0 +1,66 @@
+"""The ab command."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from rlperf_core.cli import options as o
+
+
+def ab(
+    a: Annotated[str, Argument(metavar="CMD_A", help="The command as it was. It goes to sh -c.")],
+    b: Annotated[str, Argument(metavar="CMD_B", help="The command with the change.")],
+    pattern: Annotated[
+        str | None,
+        Option(metavar="REGEX", help="Compare the rate in this pattern's group, not wall time."),
+    ] = None,
+    lower_is_better: Annotated[
+        bool, Option("--lower-is-better", help="The pattern finds a time, not a rate.")
+    ] = False,
+    take: Annotated[str, Option(metavar="WHICH", help="The last or the median match.")] = "last",
+    budget: Annotated[str, Option(metavar="TIME", help="The longest that it may run.")] = "2m",
+    margin: Annotated[
+        str, Option(metavar="PERCENT", help="A smaller difference counts as the same.")
+    ] = "3%",
+    publish: Annotated[bool, Option(help="Send the record to MLflow.")] = True,
+    summary: Annotated[
+        Path | None, Option(metavar="PATH", help="Write Markdown for a CI job summary.")
+    ] = None,
+    machine: o.Machine = None,
+    reason: o.Reason = None,
+    config: o.Config = None,
+    assignments: o.Set = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Is B faster than A? Run two commands by turns until that is clear. `slower` exits 1."""
+    from rlperf_core.cli import output
+    from rlperf_core.cli.inspecting import link_blocks
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.config.validation import validated
+    from rlperf_core.document import Paragraph
+    from rlperf_core.home import Home
+    from rlperf_core.pipeline.ab import Question, compare_commands
+    from rlperf_core.records.judgement import exit_code
+    from rlperf_core.reports.files import job_summary, short_report
+    from rlperf_core.reports.terminal import TerminalProgress
+    from rlperf_core.store.local import Records
+
+    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better}
+    question = validated(Question, {"a": a, "b": b, "budget": budget, "margin": margin, **how})
+    settings = load_settings(config, assignments or (), machine=machine, reason=reason)
+    output.check_writable(json, summary)
+    place = Home.locate(home)
+    with closing(TerminalProgress()) as progress:
+        record, problem = compare_commands(question, settings, place, progress, publish)
+        progress.note("")
+    if summary:
+        output.write(summary, job_summary(record))
+    problems = [Paragraph(problem, "ERROR", "error")] if problem else []
+    links = link_blocks(Records(place), record)
+    output.emit([*short_report(record), *problems, *links], json, record.ab)
+    was_interrupted = record.ab and record.ab.stopped == "interrupted"
+    raise typer.Exit(exit_code(record.verdict) or (130 if was_interrupted else 3 if problem else 0))

@@ -1,0 +1,215 @@
+"""`rlperf ab`: two commands by turns, until the answer is clear or the budget is spent."""
+
+import os
+import random
+import re
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from rlperf_core import environ
+from rlperf_core.analysis import ab as analysis
+from rlperf_core.analysis.causes import is_contended
+from rlperf_core.benchmarks.invocation import invoked
+from rlperf_core.benchmarks.printed import Reader, Take, Unreadable, checked_pattern
+from rlperf_core.config.settings import Duration, Settings, Table
+from rlperf_core.errors import RlperfError
+from rlperf_core.hardware.discovery import discover, machine_name, software
+from rlperf_core.hardware.load import LoadWatch
+from rlperf_core.harness.lock import machine_lock
+from rlperf_core.home import Home
+from rlperf_core.pipeline.run import Progress
+from rlperf_core.privacy import redact
+from rlperf_core.records.ab import AB, AbResult, Pair
+from rlperf_core.records.results import BenchmarkResult, Conditions, Curve, Measurement, Point
+from rlperf_core.records.run import Record, RunVerdict, now
+from rlperf_core.reports.ab import so_far
+from rlperf_core.reports.files import write_reports
+from rlperf_core.store import tracking
+from rlperf_core.store.local import Records
+
+_LAST_LINES = 12
+_VERDICTS: dict[str, RunVerdict] = {"slower": "fail", "inconclusive": "warn"}
+
+
+def _percent(value: object) -> object:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return value.strip()[:-1]
+    if re.fullmatch(r"0?\.\d+", str(value)):
+        raise ValueError(f"write {value}% or {100 * float(str(value)):g}%, whichever you mean")
+    return value
+
+
+class Question(Table):
+    a: str = Field(pattern=r"\S")
+    b: str = Field(pattern=r"\S")
+    pattern: Annotated[str, AfterValidator(checked_pattern)] | None = None
+    take: Take = "last"
+    lower_is_better: bool = False
+    budget: Annotated[Duration, Field(gt=0)] = 120
+    margin: Annotated[float, BeforeValidator(_percent), Field(ge=0, lt=100)] = 3
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Turns:
+    question: Question
+    deadline: float
+
+    def pair(self, first: str) -> Pair:
+        figures = {side: self._figure(side) for side in ("ab" if first == "a" else "ba")}
+        return Pair.model_validate({**figures, "first": first})
+
+    def _figure(self, side: str) -> float:
+        asked, left = self.question, self.deadline - time.monotonic()
+        with invoked(["sh", "-c", getattr(asked, side)], environ.of_the_user(), None, left) as run:
+            if run.was_cut_off:
+                raise _OutOfTime
+            try:
+                if run.code:
+                    raise Unreadable(run.failure().message)
+                if not asked.pattern:
+                    return run.seconds
+                unit = "s" if asked.lower_is_better else ""
+                reader = Reader(re.compile(asked.pattern), asked.take, unit, asked.lower_is_better)
+                if (figure := reader.figure(run.lines())) <= 0:
+                    raise Unreadable(f"printed {figure:g}, and a ratio needs figures above 0")
+            except Unreadable as error:
+                lines = "".join(f"\n  {line}" for line in run.last_lines(_LAST_LINES))
+                ending = f" Its last lines:{lines}" if lines else ""
+                raise RlperfError(redact(f"Command {side.upper()} {error}.{ending}")) from error
+            return figure
+
+
+def _take_turns(question: Question, result: AbResult, progress: Progress) -> None:
+    began, leaders = time.monotonic(), analysis.who_goes_first(random.Random())
+    turns = _Turns(question, began + question.budget)
+    progress.started("A and B", "warming up")
+    warm_up = turns.pair(next(leaders))
+    if time.monotonic() - began > question.budget / 10:  # Too dear to throw away.
+        result.pairs.append(warm_up)
+    else:
+        leaders = analysis.who_goes_first(random.Random())
+    taken = 1
+    while len(result.pairs) < analysis.MOST_PAIRS:
+        spent = time.monotonic() - began
+        if spent + spent / taken > question.budget:
+            return
+        progress.started(f"pair {len(result.pairs) + 1}", f"{spent:.0f} of {question.budget:g} s")
+        result.pairs.append(turns.pair(next(leaders)))
+        taken += 1
+        if len(result.pairs) in analysis.LOOKS:
+            found = _look(result, is_last=False)
+            if found.is_clear(result.margin):
+                result.stopped = "clear"
+                return
+            progress.note(so_far(result))
+
+
+def _look(result: AbResult, is_last: bool) -> analysis.Estimate:
+    found = analysis.estimate(result.ratios, is_last)
+    result.ratio, result.low, result.high = found
+    return found
+
+
+def _answer(question: Question, result: AbResult, progress: Progress) -> None:
+    try:
+        _take_turns(question, result, progress)
+    except _OutOfTime:
+        pass
+    except KeyboardInterrupt:
+        result.stopped = "interrupted"
+    except RlperfError as error:
+        result.stopped, result.error = "error", str(error)
+    if result.stopped == "budget" and not result.pairs:
+        result.error = (
+            f"The two commands did not finish once within {question.budget:g} s. Raise --budget, "
+            "or make them shorter."
+        )
+    if result.pairs:
+        found = _look(result, is_last=result.stopped == "budget")
+        # Whoever stops it by hand has chosen the moment, so that look proves nothing.
+        if result.stopped in ("clear", "budget"):
+            result.verdict = found.answer(result.margin)
+
+
+def _contention(seen: Conditions, cpus: int) -> str | None:
+    if (seen.steal or 0) >= 0.05:
+        return f"the hypervisor took {seen.steal:.0%} of the CPU time for other guests"
+    # The commands have gone, and with them the count of how long they waited for a CPU.
+    if is_contended(seen.model_copy(update={"waiting": None}), cpus):
+        who = f", above all {seen.busiest_other}" if seen.busiest_other else ""
+        return f"other processes used {seen.other_cpus:.1f} of {cpus} CPUs{who}"
+    return None
+
+
+def _as_figures(result: AbResult) -> BenchmarkResult:
+    """For MLflow's charts. None of them is judged."""
+    figures = BenchmarkResult(name=AB, status="ok", seconds=result.seconds)
+    if result.error:
+        figures.status, figures.reason = "failed", result.error
+    if result.ratio:
+        ratio = Measurement(value=result.ratio, unit="×", low=result.low, high=result.high)
+        ends = {"ab.low": result.low, "ab.high": result.high}
+        figures.measurements = {"ab.ratio": ratio} | {
+            name: Measurement(value=end, unit="×") for name, end in ends.items() if end
+        }
+    for side in "ab":
+        points = [Point(x=n, y=getattr(pair, side)) for n, pair in enumerate(result.pairs, 1)]
+        unit = "" if result.pattern else "s"
+        figures.curves[f"ab.pairs.{side}"] = Curve(x="pair", unit=unit, points=points)
+    return figures
+
+
+def compare_commands(
+    question: Question, settings: Settings, home: Home, progress: Progress, publish: bool = True
+) -> tuple[Record, str | None]:
+    """The stored record, and why it could not be published."""
+    home.prepare()
+    records, owner = Records(home), f"`rlperf ab` (pid {os.getpid()}, home {home.root})"
+    with machine_lock(
+        owner, lambda other: progress.note(f"Waiting for {other} to finish."), settings.lock_wait
+    ):
+        hardware = discover(home.root)
+        record = Record(
+            machine=settings.machine or machine_name(hardware, records.summaries()),
+            reason=redact(settings.reason),
+            profile=AB,
+            hardware=hardware,
+            software=software(),
+        )
+        result = record.ab = AbResult(
+            id=record.id,
+            a=redact(question.a),
+            b=redact(question.b),
+            pattern=question.pattern,
+            lower_is_better=question.lower_is_better or not question.pattern,
+            margin=question.margin / 100,
+        )
+        record.settings = {"a": result.a, "b": result.b} | question.model_dump(exclude={"a", "b"})
+        progress.note(f"Running A and B by turns, for at most {question.budget:g} s.")
+        watch, began = LoadWatch(hardware.cpu.allowed), time.monotonic()
+        watch.begin()
+        _answer(question, result, progress)
+        result.seconds = round(time.monotonic() - began, 2)
+        cpus = len(hardware.cpu.allowed) or hardware.cpu.usable
+        result.contention = _contention(watch.finish(), cpus)
+        record.add(_as_figures(result))
+        record.verdict = "error" if result.error else _VERDICTS.get(result.verdict, "pass")
+        record.finished = now()
+        records.save(record)
+        write_reports(records, record, ())
+        if not publish or result.stopped == "interrupted" or not find_spec("mlflow"):
+            return record, None
+        progress.started("MLflow", "publishing")
+        try:
+            tracking.sync(home, tracking.Request(experiment=settings.experiment))
+        except RlperfError as error:
+            return record, str(error)
+        return records.load(record.id), None

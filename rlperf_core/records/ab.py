@@ -1,0 +1,45 @@
+"""What `rlperf ab` found."""
+
+from typing import Literal
+
+from rlperf_core.records.base import Model
+
+AB = "ab"  # The profile of its records.
+Answer = Literal["faster", "slower", "same", "inconclusive"]
+
+
+class Pair(Model):
+    """One figure from each command, taken one straight after the other."""
+
+    a: float
+    b: float
+    first: Literal["a", "b"]
+
+
+class AbResult(Model):
+    id: str  # Of its record.
+    a: str
+    b: str
+    pattern: str | None = None  # Without one, the figures are seconds of wall time.
+    lower_is_better: bool = True
+    margin: float = 0.03
+    verdict: Answer = "inconclusive"
+    ratio: float | None = None  # B's rate over A's.
+    low: float | None = None
+    high: float | None = None
+    stopped: Literal["clear", "budget", "interrupted", "error"] = "budget"
+    seconds: float = 0.0
+    pairs: list[Pair] = []
+    contention: str | None = None
+    error: str | None = None
+
+    @property
+    def ratios(self) -> list[float]:
+        return [p.a / p.b if self.lower_is_better else p.b / p.a for p in self.pairs]
+
+    def __str__(self) -> str:
+        from rlperf_core.reports.ab import in_brief
+
+        return in_brief(self)
+
+    __repr__ = __str__

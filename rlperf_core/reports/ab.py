@@ -1,0 +1,83 @@
+"""The report of `rlperf ab`."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from rlperf_core.analysis.wording import count, duration, quantity
+from rlperf_core.document import Block, Chart, Code, Line, Paragraph, Table
+from rlperf_core.records.ab import AbResult
+
+_TONES = {"faster": "pass", "same": "pass", "slower": "fail", "inconclusive": "warn"}
+
+
+def so_far(result: AbResult) -> str:
+    said = f"B runs at {result.ratio:.3f}× A's rate"
+    if result.low and result.high and result.high < 100 * result.low:
+        said += f" (99% interval {result.low:.3f} to {result.high:.3f})"
+    return f"{said}, after {count(len(result.pairs), 'pair')}."
+
+
+def _meaning(result: AbResult) -> str:
+    if result.stopped == "interrupted":
+        return "It was interrupted."
+    if result.verdict == "same":
+        return f"They differ by less than {100 * result.margin:g}%."
+    if result.verdict == "inconclusive":
+        return "The budget ended before the answer was clear. Raise --budget, or shorten the runs."
+    return f"B is {abs((result.ratio or 1) - 1):.1%} {result.verdict} than A."
+
+
+def answer_blocks(result: AbResult) -> Iterator[Block]:
+    if result.error:
+        first, _, last_lines = result.error.partition("\n")
+        yield Paragraph(first, "ERROR", "error")
+        yield from [Code(last_lines)] * bool(last_lines)
+        return
+    said = " ".join([_meaning(result), *([so_far(result)] if result.ratio else [])])
+    yield Paragraph(said, result.verdict.upper(), _TONES[result.verdict])
+    if result.contention:
+        yield Paragraph(
+            f"{result.contention}. Taking turns shares that out, but the ratio on a quiet machine "
+            "may differ.",
+            "Contention:",
+        )
+
+
+def commands_table(result: AbResult) -> Table:
+    unit, rows = "" if result.pattern else "s", []
+    for side in "ab":
+        figures = [getattr(pair, side) for pair in result.pairs]
+        shown = [quantity(pick(figures), unit) if figures else "" for pick in (median, min, max)]
+        rows.append((side.upper(), getattr(result, side), *shown))
+    return Table(("", "Command", "Median", "Lowest", "Highest"), rows, "llrrr")
+
+
+def pairs_chart(result: AbResult) -> Chart:
+    numbers = range(1, len(result.pairs) + 1)
+    lines = [Line(s.upper(), numbers, [getattr(pair, s) for pair in result.pairs]) for s in "ab"]
+    what = "printed figure" if result.pattern else "seconds"
+    return Chart("Each pair", "pair", what, lines)
+
+
+def ab_report(result: AbResult) -> Iterator[Block]:
+    yield from answer_blocks(result)
+    yield commands_table(result)
+    if result.ratio:
+        numbers = range(1, len(result.pairs) + 1)
+        lines = [
+            Line("each pair", numbers, result.ratios),
+            Line("equal", [1, len(numbers)], [1, 1], is_guide=True),
+        ]
+        yield pairs_chart(result)
+        yield Chart("B's rate over A's", "pair", "×", lines)
+    what = f"what '{result.pattern}' finds" if result.pattern else "wall time"
+    yield Paragraph(
+        f"The commands ran by turns, in a balanced random order, for {duration(result.seconds)}. "
+        f"The figure is {what}, and {'lower' if result.lower_is_better else 'higher'} is better. "
+        "The interval allows for having looked at the pairs on the way."
+    )
+
+
+def in_brief(result: AbResult) -> str:
+    said = (f"{b.lead} {b.text}" for b in answer_blocks(result) if isinstance(b, Paragraph))
+    return "\n".join([f"A: {result.a}", f"B: {result.b}", *said])

@@ -3,12 +3,14 @@
 import json
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.home import Home
 from rlperf_core.processes import owned, python_module
+from rlperf_core.records.ab import AbResult
 from rlperf_core.records.run import Record
 from rlperf_core.store import exporting
 from rlperf_core.store.local import Records, parse_record
@@ -16,7 +18,33 @@ from rlperf_core.store.local import Records, parse_record
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["Record", "RlperfError", "UsageError", "history", "load", "run"]
+    from rlperf_core.analysis.compare import Comparison
+    from rlperf_core.analysis.table_check import Check
+    from rlperf_core.config.settings import Settings
+    from rlperf_core.pipeline.health import Health
+
+__all__ = [
+    "Record",
+    "RlperfError",
+    "UsageError",
+    "ab",
+    "check",
+    "compare",
+    "health",
+    "history",
+    "load",
+    "run",
+]
+
+
+def _settings(config: str | Path | None, **options: object) -> "Settings":
+    from rlperf_core.config.loading import load_settings
+
+    return load_settings(Path(config) if config else None, **options)  # type: ignore[arg-type]
+
+
+def _globs(given: str | Sequence[str]) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given
 
 
 def _records(home: str | Path | None) -> Records:
@@ -42,7 +70,7 @@ def run(
     named = {"profile": profile, "reason": reason, "config": config, "home": home}
     options = [f"--{name}={value}" for name, value in named.items() if value is not None]
     for name, globs in (("only", only), ("skip", skip)):
-        options += [f"--{name}={glob}" for glob in ([globs] if isinstance(globs, str) else globs)]
+        options += [f"--{name}={glob}" for glob in _globs(globs)]
     options += [
         f"--set={key}={json.dumps(value, ensure_ascii=False)}"
         for key, value in (settings or {}).items()
@@ -68,3 +96,75 @@ def history(
     records = _records(home)
     runs = [each for each in records.summaries() if machine in (None, each.machine)]
     return exporting.frame(records, runs, all_metrics)
+
+
+def compare(
+    *runs: str | Record | Sequence[str | Record],
+    config: str | Path | None = None,
+    home: str | Path | None = None,
+) -> "Comparison":
+    """Each run against the first. Name them as for `load`, or give their records."""
+    from rlperf_core.analysis import compare as analysis
+    from rlperf_core.pipeline.plan import policy_of
+
+    given = [run for each in runs for run in ([each] if isinstance(each, str | Record) else each)]
+    if len(given) < 2:
+        raise UsageError("Give at least two runs.")
+    found = [load(run, home=home) if isinstance(run, str) else run for run in given]
+    return analysis.compare(found, policy_of(_settings(config)))
+
+
+def check(
+    file: str | Path,
+    *,
+    lower_is_better: str | Sequence[str] = (),
+    higher_is_better: str | Sequence[str] = (),
+    config: str | Path | None = None,
+) -> "Check":
+    """The last row of a table against the rows above it, whatever the verdict."""
+    from rlperf_core.pipeline.checking import check_table
+    from rlperf_core.pipeline.plan import policy_of
+
+    lower, higher = _globs(lower_is_better), _globs(higher_is_better)
+    return check_table(Path(file), lower, higher, policy_of(_settings(config))).result
+
+
+def ab(
+    a: str,
+    b: str,
+    *,
+    pattern: str | None = None,
+    lower_is_better: bool = False,
+    take: str = "last",
+    budget: str | float = "2m",
+    margin: str | float = "3%",
+    reason: str | None = None,
+    config: str | Path | None = None,
+    home: str | Path | None = None,
+    publish: bool = True,
+) -> AbResult:
+    """Run two shell commands by turns. It raises RlperfError if one of them fails."""
+    from rlperf_core.config.validation import validated
+    from rlperf_core.pipeline.ab import Question, compare_commands
+    from rlperf_core.reports.terminal import TerminalProgress
+
+    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better}
+    question = validated(Question, {"a": a, "b": b, "budget": budget, "margin": margin, **how})
+    settings, place = _settings(config, reason=reason), _records(home).home
+    with closing(TerminalProgress()) as progress:
+        record, problem = compare_commands(question, settings, place, progress, publish)
+        if problem:
+            progress.note(problem)
+    assert record.ab is not None
+    if record.ab.stopped == "interrupted":
+        raise KeyboardInterrupt
+    if record.ab.error:
+        raise RlperfError(record.ab.error)
+    return record.ab
+
+
+def health(*, home: str | Path | None = None) -> "Health":
+    """The cards' state, with no load, whatever the verdict."""
+    from rlperf_core.pipeline.health import check_health
+
+    return check_health(_records(home).home)

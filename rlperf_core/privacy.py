@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rlperf_core import environ
@@ -29,18 +30,32 @@ def opt_out_of_telemetry() -> None:
     environ.default(**_OPT_OUTS)
 
 
-def redact(text: str) -> str:
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def secrets_in(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from secrets_in(value)
+        elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET and is_secret_name(name):
+            yield value
+
+
+def redact(text: str, known: Iterable[str] = ()) -> str:
     """Mask logins in URLs, secret options, and the values of secret environment variables."""
-    for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
+    for value in (*known, *secrets_in(os.environ)):
+        text = text.replace(value, "***")
     return _SECRET_OPTION.sub(r"\1***", _URL_LOGIN.sub("***@", text))
 
 
 def redact_within(value: Any) -> Any:
     """`redact` for parameters and settings. A list is read as a command's words."""
     if isinstance(value, dict):
-        return {key: redact_within(inner) for key, inner in value.items()}
+        return {
+            key: "***" if isinstance(inner, str) and is_secret_name(key) else redact_within(inner)
+            for key, inner in value.items()
+        }
     if isinstance(value, list):
         joined = " ".join(map(str, value))
         return value if redact(joined) == joined else redact(joined)

@@ -11,6 +11,7 @@ from rlperf_core.analysis.table_check import Series, check
 from rlperf_core.analysis.thresholds import Override
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.home import Home
+from rlperf_core.records.hardware import Cpu
 from rlperf_core.records.run import Decision, now
 from rlperf_core.store import tracking
 from rlperf_core.store.local import Records
@@ -108,3 +109,24 @@ def test_the_reference_survives_a_fetch_into_an_empty_home(tmp_path, monkeypatch
     fetched = [Records(empty).load(each.id) for each in Records(empty).summaries()]
     metric = run({RATE: 30 * 85}, fetched).metrics[RATE]
     assert (metric.verdict, metric.baseline) == ("warn", pytest.approx(3000, rel=0.01))
+
+
+def test_one_old_fall_and_levels_of_long_ago_hide_no_loss():
+    fell_once = [100] * 20 + [87] * 3 + [100] * 4
+    assert as_table(with_noise([*fell_once, 90])).verdict == "warn"
+    long_ago = [100] * 60 + [88] * 8 + [100] * 30 + [88] * 90 + [100] * 5
+    assert as_table(with_noise([*long_ago, 89])).verdict == "warn"
+
+
+def test_dips_that_recovered_add_up_to_no_lasting_loss():
+    runs = as_runs(with_noise([100] * 15))
+    for _ in range(2):
+        runs.append(run({RATE: 30 * 90}, runs, again={RATE: 3000}))
+    assert [each.verdict for each in (*runs[-2:], run({RATE: 30 * 96}, runs))] == ["pass"] * 3
+
+
+@pytest.mark.parametrize(("virtual", "verdict"), [(True, "pass"), (False, "warn")])
+def test_a_cpu_rate_that_halves_for_a_moment_is_a_dip_only_on_a_shared_host(virtual, verdict):
+    cpu, rate = Cpu(usable=2, virtual=virtual), "cpu.matmul.fp32"
+    history = steady({rate: 0.17}, runs=12, cpu=cpu)
+    assert run({rate: 0.08}, history, again={rate: 0.171}, cpu=cpu).verdict == verdict

@@ -9,6 +9,7 @@ from rlperf_core.analysis.cards import Numbering
 from rlperf_core.analysis.detector import assess
 from rlperf_core.analysis.past import Point
 from rlperf_core.analysis.thresholds import Thresholds
+from rlperf_core.analysis.workload_changes import PROFILE, probe_name
 from rlperf_core.records.run import IMPORTED, Decision, in_order
 from rlperf_core.records.summary import GPU_IN_NAME, Card, Entry, Summary
 
@@ -51,8 +52,13 @@ class History:
         """Those, and the failed ones among them. A place is an index into `runs`."""
         # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
         model = None if GPU_IN_NAME.search(metric) or len(like.cards) > 1 else like.gpu
+        stated = (e for run in self.runs if (e := run.entries.get(metric)) and e.key == like.key)
+        # A scene from before its files were hashed is taken to be the first one that was.
+        scene = like.contents and next((e.contents for e in stated if e.contents), like.contents)
 
         def compares(entry: Entry) -> bool:
+            if like.contents and (entry.contents or scene) != like.contents:
+                return False
             same_cards = len(like.cards) < 2 or sorted(entry.cards) == sorted(like.cards)
             return like.has_method_of(entry) and same_cards and model in (None, entry.gpu)
 
@@ -65,6 +71,9 @@ class History:
             # Accepting an import says that its method is close enough.
             elif entry and not entry.void and (compares(entry) or entry.key.startswith(IMPORTED)):
                 start, accepted = at + 1, [Point(at, entry.value)]
+        for at, run in enumerate(self.runs[start:], start) if like.corrected else ():
+            if (entry := run.entries.get(metric)) and entry.restarts and compares(entry):
+                start, accepted = at, []
         return accepted + [
             Point(at, value, not e.sound)
             for at, run in enumerate(self.runs[start:], start)
@@ -73,6 +82,21 @@ class History:
             # A dip shows the noise, and its second value that it was no start of a lasting loss.
             for value in ([e.value] if e.recovered is None else [e.value, e.recovered])
         ]
+
+    def predates_correction(self, metric: str, like: Entry) -> bool:
+        """Whether there is a baseline, and all of it is from before its method was corrected."""
+        past = self.past(metric, like) if like.corrected else []
+        entries = (self.runs[point.place].entries[metric] for point in past)
+        return bool(past) and all(entry.corrected < like.corrected for entry in entries)
+
+    def last_profiled(self, metric: str, like: Entry) -> str | None:
+        """The id of the baseline's latest run that had a profiler tried on it and was no loss."""
+        for point in reversed(self.past(metric, like)):
+            run = self.runs[point.place]
+            is_normal = run.entries[metric].verdict not in ("warn", "fail") or run.decisions
+            if is_normal and probe_name(metric, PROFILE) in run.probes:
+                return run.id
+        return None
 
     def levels(
         self, thresholds: Callable[[str], Thresholds] = lambda _: Thresholds()

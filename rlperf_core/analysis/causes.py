@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlperf_core.analysis.wording import listing
+from rlperf_core.analysis.workload_changes import commit_of
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.results import Conditions
@@ -75,7 +76,8 @@ def is_contended(conditions: Conditions, cpus: int) -> bool:
 
 
 def common(case: Case) -> Iterator[Suspicion]:
-    for rule in (other_gpu_user, swapping, gpu_throttling, cpu_contention, cpu_quota, changed):
+    on_machine = (other_gpu_user, swapping, gpu_throttling, cpu_contention, cpu_quota, changed)
+    for rule in (*on_machine, workload_changed):
         yield from rule(case)
 
 
@@ -174,7 +176,8 @@ def changed(case: Case) -> Iterator[Suspicion]:
         topic = next((name for name, facts in TOPICS.items() if re.fullmatch(facts, fact)), None)
         return topic is None or topic in uses
 
-    if relevant := [str(change) for change in case.judgement.changes if matters(change.fact)]:
+    changes = (change for change in case.judgement.changes if not change.benchmark)
+    if relevant := [str(change) for change in changes if matters(change.fact)]:
         yield Suspicion(
             0.55,
             "change",
@@ -182,6 +185,22 @@ def changed(case: Case) -> Iterator[Suspicion]:
             listing(relevant, 6),
             "Undo it to see whether the rate returns, or keep it with `rlperf baseline accept`.",
         )
+
+
+def workload_changed(case: Case) -> Iterator[Suspicion]:
+    result = case.figure.result
+    changes = [change for change in case.judgement.changes if change.benchmark == result.name]
+    earlier = case.good.benchmark(result.name) if case.good else None
+    if not changes or not result.made_of or not earlier or not earlier.made_of:
+        return
+    evidence, commit = listing(list(map(str, changes)), 8), commit_of(result.made_of)
+    if commit and all(change.fact != "commit" for change in changes):
+        evidence += f", at commit {commit}"
+    then = earlier.made_of.commit
+    look = f"`git diff {then[:10]}` shows what differs from the last good run. " if then else ""
+    action = f"{look}Undo what slowed {result.name}, or keep it with `rlperf baseline accept`."
+    strength = 0.8 if any(change.is_file for change in changes) else 0.6
+    yield Suspicion(strength, "workload_change", "a change in the workload", evidence, action)
 
 
 def ranked(suspicions: Sequence[Suspicion]) -> list[Cause]:

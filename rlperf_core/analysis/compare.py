@@ -8,10 +8,10 @@ from rlperf_core.analysis.cards import numbering_for
 from rlperf_core.analysis.changes import differences, facts_of
 from rlperf_core.analysis.detector import assess
 from rlperf_core.analysis.diagnose import overall, rate_loss
-from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.judge import Policy, assessed
+from rlperf_core.errors import UsageError
 from rlperf_core.records.run import Metric, Record
-from rlperf_core.records.summary import Entry
 
 
 class Column(BaseModel):
@@ -40,6 +40,10 @@ def impact(metric: Metric) -> str:
 
 
 def compare(records: Sequence[Record], policy: Policy) -> Comparison:
+    for record in (record for record in records if record.ab):
+        raise UsageError(
+            f"Run {record.id} compared two commands. `rlperf show {record.id}` has it."
+        )
     first, columns, facts = policy.figures(records[0]), [], []
     for record in records:
         numbering = numbering_for(record, records[0])
@@ -58,11 +62,6 @@ def compare(records: Sequence[Record], policy: Policy) -> Comparison:
     )
 
 
-def _entry(figure: Figure) -> Entry:
-    metric = figure.run.record.metrics[figure.name]
-    return Entry.of(metric, figure.measurement, figure.result, figure.hardware)
-
-
 def _column(run: Figures, first: Figures, policy: Policy) -> Column:
     metrics: dict[str, Metric] = {}
     for figure in run:
@@ -73,7 +72,7 @@ def _column(run: Figures, first: Figures, policy: Policy) -> Column:
         metrics[name] = Metric(**stored.model_dump(include=kept))
         if run.record is first.record or not (theirs := first.get(name)):
             continue
-        if not _entry(figure).has_method_of(_entry(theirs)):
+        if not figure.entry.has_method_of(theirs.entry):
             metrics[name].note = "not comparable: other method or settings"
             continue
         limits = policy.thresholds(figure)

@@ -8,6 +8,7 @@ from rlperf_core.analysis.causes import Case, ranked
 from rlperf_core.analysis.changes import changes_since
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import for_run, listing
+from rlperf_core.analysis.workload_changes import profile_findings, workload_changes
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Finding, Metric, Record
 
@@ -19,6 +20,7 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
     record = run.record
     if good:
         changes = changes_since(good, record.hardware, record.software)
+        changes = [*workload_changes(good, record, changes), *changes]
         judgement = replace(judgement, last_good=good.id, changes=changes)
         good = numbering_for(good, record).record(good)
 
@@ -38,7 +40,7 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
     return replace(
         judgement,
         findings=list(map(explained, judgement.findings)),
-        analysis=list(overall(run, judgement.metrics, low)),
+        analysis=[*overall(run, judgement.metrics, low), *profile_findings(record, sorted(low))],
     )
 
 

@@ -13,7 +13,8 @@ from rlperf_core.records.results import (
     Labels,
     Measurement,
 )
-from rlperf_core.records.run import Record
+from rlperf_core.records.run import Metric, Record
+from rlperf_core.records.summary import Entry
 
 # From a metric's name, and what its benchmark stated. `stage` helps where it stated nothing.
 Identify = Callable[[str, str | None, Labels, str], tuple[Family, Labels]]
@@ -64,6 +65,12 @@ class Figure:
     def is_sound(self) -> bool:
         """Whether advice may rest on it."""
         return self.result.status == "ok" and not self.run.record.metrics[self.name].suspect
+
+    @property
+    def entry(self) -> Entry:
+        """What says which earlier results it compares with."""
+        metric = Metric.of(self.measurement, self.result.name)
+        return Entry.of(metric, self.measurement, self.result, self.hardware)
 
     def extra(self, suffix: str) -> Measurement | None:
         """What its workload's `extras` gave under this suffix."""

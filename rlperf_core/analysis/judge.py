@@ -16,7 +16,6 @@ from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
 from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing, quantity
 from rlperf_core.records.judgement import Judgement, errors_of, verdict_of
 from rlperf_core.records.run import Finding, Metric, Record
-from rlperf_core.records.summary import Entry
 
 # Two healthy machines differ by more than two runs on one.
 _BORROWED_FAIL, _BORROWED_NOISE = 0.5, 0.04
@@ -25,6 +24,7 @@ _HOW = {
     "lasting": "began with a step in",
     "drift": "began as a slow decline in",
 }
+_MOVED = 0.03  # Less than this is never a loss.
 _REFERENCES = 6  # Of a level's runs, enough to find the level again.
 
 Metrics = dict[str, Metric]
@@ -70,7 +70,12 @@ def judge(results: Record, history: History, policy: Policy) -> Judgement:
         metrics=_marked(metrics, findings, run),
         findings=findings,
         errors=errors,
-        notes=[*_notes(run, findings), *hidden_losses(assessments), *machine_notes(results)],
+        notes=[
+            *_notes(run, findings),
+            *_on_our_changes(run, metrics, assessments, history),
+            *hidden_losses(assessments),
+            *machine_notes(results),
+        ],
         references=[history.runs[place].id for place in sorted(places)],
     )
 
@@ -104,6 +109,9 @@ def _weigh(
     }
     assessments = {}
     for figure in run.judged:
+        if _was_moved_by_a_correction(figure, history):
+            assessments[figure.name], metrics[figure.name].restarts = Assessment("new"), True
+            continue
         assessments[figure.name], metrics[figure.name].borrowed = _assess(figure, history, policy)
 
     def since(place: int) -> str:
@@ -126,14 +134,43 @@ def _weigh(
     return metrics, [*regressions, *health, *shortfalls(run, policy.expect)], assessments
 
 
+def _was_moved_by_a_correction(figure: Figure, history: History) -> bool:
+    formerly = figure.measurement.formerly
+    if formerly is None or abs(formerly - figure.value) < _MOVED * abs(figure.value):
+        return False
+    return history.predates_correction(figure.name, figure.entry)
+
+
+def _on_our_changes(
+    run: Figures, metrics: Metrics, assessments: Mapping[str, Assessment], history: History
+) -> Iterator[str]:
+    """Figures that moved because rlperf changed."""
+    tuned = []
+    for figure in run.judged:
+        name, metric = figure.name, metrics[figure.name]
+        if metric.restarts:
+            yield (
+                f"{name} starts a new baseline, because rlperf now measures it more exactly: "
+                f"{quantity(metric.value, metric.unit)}, where its earlier method gives "
+                f"{quantity(figure.measurement.formerly or 0, metric.unit)}."
+            )
+        level = (history.runs[place].entries[name] for place in assessments[name].level)
+        if (metric.change or 0) >= _MOVED and any(e.tuned < figure.result.tuned for e in level):
+            tuned.append(f"{name} ({metric.change:+.0%})")
+    if tuned:
+        yield (
+            f"rlperf changed, not the machine: it has faster code for {listing(tuned)} than when "
+            "the baseline was measured."
+        )
+
+
 def _assess(figure: Figure, history: History, policy: Policy) -> tuple[Assessment, bool]:
     """Also whether the baseline is borrowed."""
     limits, stated = policy.thresholds(figure), figure.measurement
     if stated.low is not None and stated.high is not None and stated.value:
-        own_noise = (stated.high - stated.low) / 4 / stated.value
+        own_noise = (stated.high - stated.low) / 4 / abs(stated.value)
         limits = replace(limits, noise=max(limits.noise, own_noise))
-    like = Entry.of(Metric.of(stated, figure.result.name), stated, figure.result, figure.hardware)
-    past = history.past(figure.name, like)
+    past = history.past(figure.name, like := figure.entry)
     alike = partial(figure.family.borrows, figure)
     if not all(point.failed for point in past) or not (
         lent := history.borrowed(figure.name, like, alike)
@@ -159,7 +196,8 @@ def assessed(
         metric = judged[name] = metrics[name].model_copy()
         metric.verdict, metric.noise, metric.rule = found.verdict, found.noise, found.rule
         metric.baseline, metric.baseline_runs = found.baseline, found.runs
-        metric.change = (metric.value - found.baseline) / found.baseline if found.baseline else None
+        if found.baseline:
+            metric.change = (metric.value - found.baseline) / abs(found.baseline)
         if name in excused:
             metric.verdict, metric.rule = "ok", None
             metric.note = f"a lone marginal loss, as noise gives among {len(assessments)} metrics"

@@ -29,7 +29,7 @@ _NUMBER = re.compile(
 _DOUBTFUL = re.compile(
     r"(?<![\w.,/:])(?:[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?(?![\d/])|\d+(?:\.\d{3})*,\d+(?![.,]?\d)"
     r"|\d{1,3}(?:\.\d{3}){2,}|\d{1,2}(?:,\d\d)+,\d{3})"
-    r"|\d+(?::\d\d)+(?:\.\d+)?(?!\d)|(?<=[,(\[])\d+(?:,\d{3})+|\d+(?:,\d{3})+(?=,\d)"
+    r"|\d+(?::\d\d)+(?:\.\d+)?(?!\d)"
 )
 # A progress bar turns from it/s to s/it once a step takes over a second.
 _AS_TIME = re.compile(rf"(?<![\d,.])(\d+(?:\.\d+)?)( ?)s/({_COUNTED})(s?)\b")
@@ -73,6 +73,17 @@ def _value(number: re.Match[str], scaled: bool = True) -> float:
 
 def _overlapping(kind: re.Pattern[str], line: str, span: Span) -> list[re.Match[str]]:
     return [each for each in kind.finditer(line) if each.start() < span[1] and span[0] < each.end()]
+
+
+def _doubts(line: str, group: Span, numbers: list[re.Match[str]]) -> Iterator[re.Match[str]]:
+    for doubt in _overlapping(_DOUBTFUL, line, group):
+        if not any(n.start() <= doubt.start() and doubt.end() <= n.end() for n in numbers):
+            yield doubt
+    for number in numbers:
+        before, after = line[: number.start()][-1:], line[number.end() :]
+        is_listed = before == "," or re.match(r",\d", after) or before + after[:1] in ("[]", "()")
+        if is_listed and "," in number[0].replace(line[group[0] : group[1]], ""):
+            yield number
 
 
 @dataclass(frozen=True)
@@ -133,11 +144,8 @@ class Reader:
         if re.fullmatch(r"-?\d{1,3}( \d{3})+(\.\d+)?", captured):
             return float(captured.replace(" ", ""))
         numbers = _overlapping(_NUMBER, line, span)
-        for doubt in _overlapping(_DOUBTFUL, line, span):
-            is_one = len(numbers) == 1 and numbers[0].start() <= doubt.start()
-            is_plain = is_one and doubt.end() <= numbers[0].end() and doubt[0] in captured
-            is_plain |= is_one and bool(re.fullmatch(_GROUPED, doubt[0])) and _stands_alone(doubt)
-            if not is_plain and not self._is_spelt_out(line, doubt.span(), span):
+        for doubt in _doubts(line, span, numbers):
+            if not self._is_spelt_out(line, doubt.span(), span):
                 return Unreadable(
                     f"printed '{doubt[0]}', and the pattern may cut that number short. Print it "
                     "plainly, or if it is several numbers, put the others in the pattern too"
@@ -161,9 +169,3 @@ class Reader:
         start, end = min(whole[0], group[0]), max(whole[1], group[1])
         bare = line[:start] + line[group[0] : group[1]] + line[end:]
         return all(each.start(1) != start for each in self._matches(bare))
-
-
-def _stands_alone(found: re.Match[str]) -> bool:
-    """Rather than in a list, where commas part the numbers."""
-    before, after = found.string[: found.start()], found.string[found.end() :]
-    return not before.endswith((",", "(", "[")) and not re.match(r",\d", after)

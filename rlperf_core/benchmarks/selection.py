@@ -10,9 +10,11 @@ from typing import Any
 from rlperf_core.benchmarks.catalogue import catalogue
 from rlperf_core.benchmarks.command import Command
 from rlperf_core.benchmarks.envs import gym_vector, pool
+from rlperf_core.benchmarks.envs.engine import Engine
 from rlperf_core.benchmarks.families import ENTRY_POINT, declared
 from rlperf_core.benchmarks.lowlevel.network import Download
 from rlperf_core.benchmarks.physics.simulations import Mjcf
+from rlperf_core.benchmarks.printed import SECONDS
 from rlperf_core.benchmarks.rl.marl import Marl
 from rlperf_core.config.settings import Profile, Settings
 from rlperf_core.config.validation import validated
@@ -21,7 +23,6 @@ from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.records.hardware import Hardware
 
 STAGES = ("lowlevel", "links", "burn", "rl", "mujoco", "atari", "custom")
-_TIME_UNITS = ("ns", "us", "µs", "ms", "s", "sec", "seconds", "min", "minutes", "h", "hours")
 _NOT_ATARI = {"atari": False, "unit": "steps/s"}
 _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
     "gymnasium": (gym_vector.Subprocess, _NOT_ATARI),
@@ -32,6 +33,8 @@ _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
     "benchmarl": (Marl, {}),
     "command": (Command, {}),
 }
+
+_ENGINES = (gym_vector.ForLoop, gym_vector.Subprocess, pool.Sync, pool.Async)
 
 
 def stage_of(benchmark: Benchmark) -> str:
@@ -120,25 +123,38 @@ def _plugins(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
 
 
 def _custom(settings: Settings, hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
-    first_gpu = hardware.visible_gpus[0].index if hardware.visible_gpus else None
     for label, table in settings.custom.items():
-        name, values = f"custom.{label}", dict(table)
-        kind = str(values.pop("kind", ""))
-        if kind not in _KINDS:
-            raise UsageError(f"{name}.kind: '{kind}' is not a kind. {suggest(kind, _KINDS)}")
-        model, defaults = _KINDS[kind]
-        if "env" in model.model_fields and "env" not in values:
-            raise UsageError(f"{name}.env: missing. Give the environment's id.")
-        if model in (Marl, Command):
-            defaults = {"gpu": first_gpu}
-        if model is Command:
-            values.setdefault("directory", ".")
-            values.setdefault("lower_is_better", values.get("unit") in _TIME_UNITS)
-        for key in values.keys() & {"file", "directory"}:
-            values[key] = settings.resolve(str(values[key]))
-        benchmark = validated(model, {**defaults, **values, "name": name, "stage": "custom"}, name)
-        if profile != "quick" or any(matches(name, pattern) for pattern in settings.only):
-            yield benchmark
+        for benchmark in _of_table(f"custom.{label}", dict(table), settings, hardware):
+            if profile != "quick" or any(matches(benchmark.name, glob) for glob in settings.only):
+                yield benchmark
+
+
+def _of_table(
+    name: str, values: dict[str, Any], settings: Settings, hardware: Hardware
+) -> Iterator[Benchmark]:
+    kind, kinds = str(values.pop("kind", "")), [*_KINDS, "env"]
+    if kind not in kinds:
+        raise UsageError(f"{name}.kind: '{kind}' is not a kind. {suggest(kind, kinds)}")
+    model, defaults = _KINDS["gymnasium" if kind == "env" else kind]
+    if issubclass(model, Engine) and "env" not in values:
+        raise UsageError(f"{name}.env: missing. Give the environment's id.")
+    if model in (Marl, Command):
+        defaults = {"gpu": hardware.visible_gpus[0].index if hardware.visible_gpus else None}
+    if "directory" in model.model_fields:
+        values.setdefault("directory", ".")
+    if model is Command:
+        values.setdefault("lower_is_better", str(values.get("unit")) in SECONDS)
+    for key in values.keys() & {"file", "directory"}:
+        values[key] = settings.resolve(str(values[key]))
+    values = {**defaults, **values, "name": name, "stage": "custom"}
+    if kind != "env":
+        yield validated(model, values, name)
+        return
+    if values["atari"]:
+        values["unit"] = "frames/s"
+    for engine in (*_ENGINES, gym_vector.AleVector if values["atari"] else gym_vector.OwnVector):
+        own = {"name": f"{name}.{engine.engine_name}", "compared_as": name}
+        yield validated(engine, values | own, name)
 
 
 def _adjusted(

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
-from rlperf_core.errors import UsageError
 
 
 def check(
@@ -30,25 +29,17 @@ def check(
     json: o.Json = None,
 ) -> None:
     """Judge the last row of a table against the rows above it."""
-    from rlperf_core.analysis import table_check
     from rlperf_core.analysis.wording import count, listing
     from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.document import Block, Bullets, Paragraph
+    from rlperf_core.pipeline.checking import check_table
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.records.judgement import exit_code
     from rlperf_core.reports.tables import metric_table
-    from rlperf_core.store.tables import read_table
 
     settings = load_settings(config, assignments or (), fail_on=fail_on)
-    whole = read_table(file, lower or (), higher or ())
-    sheet = whole.of_last_machine()
-    dates = list(filter(None, sheet.dates()))
-    if dates and dates[0] > dates[-1] and dates == sorted(dates, reverse=True):
-        raise UsageError(f"{file} has its newest row first. Sort it so that the newest is last.")
-    result = table_check.check(sheet.columns, policy_of(settings), sheet.lines)
-    if not result.metrics:
-        raise UsageError(f"The last row of {file} has no numbers to judge.")
+    result, sheet, others = check_table(file, lower or (), higher or (), policy_of(settings))
     blocks: list[Block] = [metric_table(result.metrics)]
     notes = {
         "Lower is better in": [
@@ -62,7 +53,7 @@ def check(
         f"In row {sheet.lines[-1]}, {len(result.findings)} of "
         f"{count(len(result.metrics), 'metric')} lost ground."
     )
-    if others := len(whole.lines) - len(sheet.lines):
+    if others:
         said += f" Left out: {count(others, 'row')} of other machines."
     blocks += [
         Paragraph(" ".join([said, *result.analysis]), result.verdict.upper(), result.verdict),

@@ -14,6 +14,7 @@ from rlperf_core.files import read_user_text
 
 # Tables whose keys are names or globs, and so may hold dots themselves.
 _BY_NAME = ("benchmarks", "thresholds")
+_PARAMETER_TABLES = ("experiment", "env", "kwargs")
 _MAX_MB = 1
 
 
@@ -70,7 +71,9 @@ def _joined(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
         if not isinstance(value, dict):
             yield key, value
             continue
-        inner = {k: v for k, v in value.items() if isinstance(v, dict) and k != "experiment"}
+        inner = {
+            k: v for k, v in value.items() if isinstance(v, dict) and k not in _PARAMETER_TABLES
+        }
         if own := {k: v for k, v in value.items() if k not in inner}:
             yield prefix + key, own
         yield from _joined(inner, f"{prefix}{key}.")

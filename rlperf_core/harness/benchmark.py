@@ -49,6 +49,12 @@ class HardwareFault(BenchmarkError):
         self.fault = Fault(message=message, cause=cause, gpus=list(gpus))
 
 
+class DoesNotApply(BenchmarkError):
+    """It is skipped, for a reason that only shows once its library is loaded."""
+
+    kind = "skip"
+
+
 def require(condition: object, problem: str) -> None:
     """For `check`: a speed only counts if the work was right."""
     if not condition:
@@ -76,6 +82,11 @@ class Benchmark(BaseModel, ABC):
     figure_family: ClassVar["type[Family] | None"] = None  # Without one, its names decide.
     # Raise it whenever the method or a parameter's default changes: it starts a new baseline.
     version: ClassVar[int] = 1
+    # Raise these in its place to keep the baseline. After a correction, a new one starts only if
+    # the figure's `formerly`, or a run of `by_former_method`, shows that it really moved.
+    times_corrected: ClassVar[int] = 0
+    times_tuned: ClassVar[int] = 0
+    keeps_environment: ClassVar[bool] = False  # Otherwise rlperf sets threads and the hash seed.
     requires: ClassVar[tuple[str, ...]] = ()  # Modules that `prepare` imports.
     judged: ClassVar[bool] = True
     incidental: ClassVar[frozenset[str]] = frozenset()  # Parameters that move no judged figure.
@@ -124,6 +135,13 @@ class Benchmark(BaseModel, ABC):
     ) -> Iterable["Benchmark"]:
         """Experiments that help to explain these figures of its own."""
         return ()
+
+    def by_former_method(self) -> "Benchmark | None":
+        return None
+
+    def under_profiler(self) -> "Benchmark | None":
+        """An extra run that gives a `Profile`."""
+        return None
 
     def skip_reason(self, context: Context) -> str | None:
         return None

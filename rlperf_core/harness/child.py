@@ -114,7 +114,7 @@ def _run(job: Job) -> None:
             raise ImportError(f"cannot import {module} ({error})") from error
     random.seed(benchmark.seed)
     if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(benchmark.seed)
+        numpy.random.seed(benchmark.seed or 0)
     announce = partial(os.write, job.bell, SAMPLING_BEGINS)
     benchmark.measure(Meter(benchmark, job.context, job.began, save, announce))
 

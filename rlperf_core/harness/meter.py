@@ -43,9 +43,12 @@ class Meter:
             conditions = watch.finish()
             if isinstance(prepared, Workload) and prepared.loads_link:
                 conditions.link = self._link_under_load(prepared)
-            rates = [sample.rate for sample in samples]
-            require(all(map(math.isfinite, rates)) and median(rates) > 0, "no work was done")
+            # Rounding gives a figure that was read, and not timed, back as it was.
+            rates = [float(f"{sample.rate:.12g}") for sample in samples]
+            has_worked = prepared.is_score or median(rates) > 0
+            useful = prepared.useful() if isinstance(prepared, Workload) else 1
             prepared.check()
+            require(all(map(math.isfinite, rates)) and has_worked, "no work was done")
             extras = prepared.extras()
         low, high = interval(rates) if len(rates) > 1 else (None, None)
         figure = Measurement(
@@ -62,11 +65,17 @@ class Meter:
             window=(start, end),
             settings=prepared.settings,
             conditions=conditions,
+            formerly=median(rates) / useful if useful < 1 else None,
         )
         self.add(case, figure)
         for suffix, extra in extras.items():
             self.add(f"{case}.{suffix}".lstrip("."), extra)
         return figure
+
+    def state(self, **facts: object) -> None:
+        """Say what the workload is made of: `made_of`, `contents` or `profile`."""
+        self.result = self.result.model_copy(update=facts)
+        self._save(self.result)
 
     def now(self) -> float:
         """On the clock of the telemetry."""

@@ -33,7 +33,7 @@ def _serve(member: Member, cpus: Collection[int] | None, pipe: Connection) -> No
             while not steps or time.monotonic() < end:
                 workload.step()
                 steps += 1
-            pipe.send((steps * workload.work, time.monotonic()))
+            pipe.send((steps * workload.work * workload.useful(), time.monotonic()))
         workload.check()
     pipe.send(None)
 

@@ -46,6 +46,7 @@ class Prepared:
     check: Callable[[], None]
     extras: Callable[[], dict[str, Measurement | Curve]] = dict
     settings: dict[str, int] = field(default_factory=dict)
+    is_score: bool = False  # It may be zero or negative.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,7 @@ class Workload(Prepared):
     timer: Timer = wall_timer
     repeats: int | None = None  # Steps in a block, where the method fixes them.
     loads_link: bool = False  # The step copies over PCIe, so the link can be read under load.
+    useful: Callable[[], float] = lambda: 1.0  # The share of the work so far that counts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +107,8 @@ class Sampler:
         if isinstance(job, Windowed):
             return job.window(self._policy.block_seconds)
         repeats = job.repeats or self._repeats
-        return Sample(work=job.work * repeats, seconds=job.timer(job.step, repeats))
+        seconds = job.timer(job.step, repeats)
+        return Sample(work=job.work * repeats * job.useful(), seconds=seconds)
 
     def warm_up(self) -> list[Sample]:
         """Run until warm, and size the blocks from what that shows."""

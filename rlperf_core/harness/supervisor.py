@@ -12,15 +12,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
+from rlperf_core import environ
 from rlperf_core.hardware.telemetry import recording
-from rlperf_core.harness.benchmark import Benchmark, Context
+from rlperf_core.harness.benchmark import Benchmark, Context, DoesNotApply
 from rlperf_core.harness.child import Job
-from rlperf_core.privacy import redact, redact_within
+from rlperf_core.privacy import redact, redact_within, secrets_in
 from rlperf_core.processes import owned, python_module
 from rlperf_core.records.results import BenchmarkResult, Failure
 
 _LOG_END_BYTES = 100_000
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # These would change what is measured: FP32 would silently be TF32, and launches would block.
 _DISTORTING = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING")
 
@@ -44,7 +45,7 @@ class _Output(threading.Thread):
         self.join(2)
         dropped = self._size - len(self._head) - len(self._tail)
         gap = f"\n[… {dropped:,} bytes left out …]\n".encode() if dropped else b""
-        return redact((self._head + gap + self._tail).decode(errors="replace"))
+        return (self._head + gap + self._tail).decode(errors="replace")
 
 
 def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
@@ -57,9 +58,11 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
         parameters=redact_within(benchmark.parameters()),
         key=benchmark.key(),
         kind=type(benchmark).__name__,
+        corrected=benchmark.times_corrected,
+        tuned=benchmark.times_tuned,
         gpu=benchmark.gpu,
         gpus=list(needed) if len(needed := benchmark.needed_gpus()) > 1 else [],
-        threads=benchmark.thread_count(context),
+        threads=None if benchmark.threads is None else benchmark.thread_count(context),
     )
 
 
@@ -140,13 +143,15 @@ class _Child:
         self._interrupted = self._code is None
 
     def outcome(self, timeout: float) -> tuple[BenchmarkResult, str]:
-        scratch, log = self.job.context.scratch, self._output.text()
+        scratch, secrets = self.job.context.scratch, list(secrets_in(self.job.parameters))
+        log = redact(self._output.text(), secrets)
         result = blank_result(self.benchmark, self.job.context)
         result.seconds = round(time.monotonic() - self._recorder.began, 2)
         result.telemetry = self._recorder.telemetry
         if self.job.output.exists():
             produced = BenchmarkResult.model_validate_json(self.job.output.read_bytes())
-            result.measurements, result.curves = produced.measurements, produced.curves
+            for part in ("measurements", "curves", "made_of", "contents", "profile"):
+                setattr(result, part, getattr(produced, part))
         for figure in result.measurements.values():
             self._recorder.annotate(figure, self.benchmark.alone_on_gpu)
         if self._interrupted:
@@ -157,11 +162,16 @@ class _Child:
             result.status = "ok"
         else:
             failure = _failure(self._code, scratch / "failure.json", log, timeout)
-            result.status, result.reason, result.failures = "failed", failure.message, [failure]
+            result.reason = failure.message = redact(failure.message, secrets)
+            failure.traceback = failure.traceback and redact(failure.traceback, secrets)
+            if failure.kind != DoesNotApply.kind:
+                result.status, result.failures = "failed", [failure]
         return result, log
 
 
 def _environment(benchmark: Benchmark, context: Context) -> dict[str, str]:
+    if benchmark.keeps_environment:
+        return environ.of_the_user()
     gpus = filter(None, map(context.hardware.gpu, benchmark.needed_gpus()))
     environment = {name: value for name, value in os.environ.items() if name not in _DISTORTING}
     if not benchmark.sees_every_gpu:
@@ -170,7 +180,7 @@ def _environment(benchmark: Benchmark, context: Context) -> dict[str, str]:
         environment |= {"CUDA_VISIBLE_DEVICES": devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {
         **environment,
-        **dict.fromkeys(_THREAD_VARIABLES, str(benchmark.thread_count(context))),
+        **dict.fromkeys(THREAD_VARIABLES, str(benchmark.thread_count(context))),
         "PYTHONHASHSEED": str(benchmark.seed),
         "PYTHONUNBUFFERED": "1",
     }
@@ -178,10 +188,7 @@ def _environment(benchmark: Benchmark, context: Context) -> dict[str, str]:
 
 def _failure(code: int | None, report: Path, log: str, timeout: float) -> Failure:
     with suppress(OSError, ValueError):
-        failure = Failure.model_validate_json(report.read_bytes())
-        failure.message = redact(failure.message)
-        failure.traceback = redact(failure.traceback or "")
-        return failure
+        return Failure.model_validate_json(report.read_bytes())
     tail = log[-4000:] or None
     if code is None:
         advice = "If the machine is only slow, raise `timeout`"

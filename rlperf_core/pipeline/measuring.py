@@ -37,20 +37,22 @@ def confirm(run: Run, runner: Runner, only: Collection[str] | None = None) -> No
     failing = unconfirmed(run.judge(), run.record)
     for benchmark in repeatable:
         if benchmark.name in failing:
-            _measure(run, runner, [benchmark], again=True)
+            measure_again(run, runner, benchmark)
             run.judge()
     for benchmark in repeatable:
-        if benchmark.name in possible_dips(run.judgement, run.record) and _can_spare(
-            run, benchmark
-        ):
-            _measure(run, runner, [benchmark], again=True)
+        if benchmark.name in possible_dips(run.judgement, run.record) and can_spare(run, benchmark):
+            measure_again(run, runner, benchmark)
             run.judge()
     for benchmark in chosen:
         figures = result.measurements if (result := run.record.benchmark(benchmark.name)) else {}
         troubled = [figures[name] for name in run.judgement.troubled if name in figures]
         for probe in benchmark.diagnostic_probes(troubled, run.plan.context) if troubled else ():
             if not run.record.recheck(probe.name):
-                _measure(run, runner, [probe], again=True)
+                measure_again(run, runner, probe)
+
+
+def measure_again(run: Run, runner: Runner, benchmark: Benchmark) -> None:
+    _measure(run, runner, [benchmark], again=True)
 
 
 def _still_to_run(run: Run, stage: str) -> Iterator[Benchmark]:
@@ -80,7 +82,7 @@ def _has_failed_fast(run: Run) -> bool:
     return run.plan.settings.fail_fast and bool(gate_failures(run.judgement.findings, figures))
 
 
-def _can_spare(run: Run, benchmark: Benchmark) -> bool:
+def can_spare(run: Run, benchmark: Benchmark) -> bool:
     """Whether there is time for a second measurement that the exit code does not rest on."""
     first = run.record.benchmark(benchmark.name)
     return not _has_failed_fast(run) and bool(first and first.seconds < run.plan.seconds_left())
@@ -158,4 +160,4 @@ def _keep(run: Run, result: BenchmarkResult, again: bool) -> None:
         if (gpu := record.hardware.gpu(result.gpu)) and not gpu.pcie.under_load:
             gpu.pcie.under_load = next(filter(None, links), None)
     run.save()
-    run.services.progress.finished(result, again)
+    run.services.progress.finished(result, again and bool(record.benchmark(result.name)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rlperf_core.benchmarks.selection import stage_of
-from rlperf_core.pipeline import measuring, steps
+from rlperf_core.pipeline import measuring, probing, steps
 from rlperf_core.pipeline.notify import notify
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner
@@ -18,8 +18,11 @@ class Step:
     name: str
     do: Callable[[Run, Runner], object]
     needs_mlflow: bool = False
+    needs_custom: bool = False
 
     def carry_out(self, run: Run, runner: Runner) -> None:
+        if self.needs_custom and all(stage_of(b) != "custom" for b in run.plan.benchmarks):
+            return
         if run.services.publishes or not self.needs_mlflow:
             runner.task(self.name, partial(self.do, run, runner), run.plan.settings.backoff())
 
@@ -49,6 +52,7 @@ STEPS: tuple[Step | Stage, ...] = (
     Stage("atari", "Atari"),
     Stage("custom", "Custom"),
     Step("confirm", measuring.confirm),
+    Step("explain", probing.explain, needs_custom=True),
     Step("health again", steps.read_health),
     Step("judge", steps.judge),
     Step("diagnose", steps.conclude),

@@ -68,6 +68,7 @@ class Measurement(Model):
     window: tuple[float, float] | None = None  # Seconds since the benchmark began.
     settings: dict[str, int] = {}  # What the benchmark chose for this machine.
     conditions: Conditions | None = None
+    formerly: float | None = None  # What it would be by the method before the last correction.
 
 
 class Point(Model):
@@ -126,6 +127,29 @@ class Telemetry(Model):
     others: dict[int, Others] = {}
 
 
+class Makeup(Model):
+    """What a workload of the user's was made of."""
+
+    commit: str | None = None
+    subject: str = ""
+    dirty: bool = False  # Files that git tracks had uncommitted edits.
+    files: dict[str, str] = {}  # Hashes of its small inputs, and of those edited files.
+    packages: dict[str, str] = {}
+    variables: dict[str, str] = {}  # Those that set threads and precision.
+
+
+class Function(Model):
+    name: str
+    share: float  # Of the time, with what it calls.
+    is_own: bool = False  # Rather than a library's.
+    depth: int = 0
+
+
+class Profile(Model):
+    functions: list[Function]
+    before: list[Function] = []  # In the baseline's profile.
+
+
 class BenchmarkResult(Model):
     name: str
     status: Literal["ok", "skipped", "failed"]
@@ -136,6 +160,11 @@ class BenchmarkResult(Model):
     parameters: dict[str, Any] = {}
     key: str = ""  # Equal for results that may be compared, if their kinds agree too.
     kind: str | None = None  # The benchmark's class.
+    contents: str | None = None  # A hash of a scene with all its files. It must agree too.
+    corrected: int = 0  # How often its method had been corrected, with the key kept.
+    tuned: int = 0  # How often it had been made faster, likewise.
+    made_of: Makeup | None = None
+    profile: Profile | None = None
     gpu: int | None = None
     gpus: list[int] = []  # For a benchmark that needs several.
     threads: int | None = None

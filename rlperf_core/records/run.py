@@ -57,6 +57,7 @@ class Metric(Model):
     recheck: float | None = None
     suspect: str | None = None
     void: bool = False  # Measured on a faulty card, so not even `accept` makes it a baseline.
+    restarts: bool = False  # A correction moved it, so its baseline starts here.
     note: str | None = None
 
     @classmethod
@@ -93,9 +94,12 @@ class Change(Model):
     fact: str
     before: str | None
     after: str | None
+    benchmark: str | None = None  # For a change in one workload of the user's.
+    is_file: bool = False
 
     def __str__(self) -> str:
-        return f"{self.fact} {self.before or 'none'} → {self.after or 'none'}"
+        values = f"{self.before or 'none'} → {self.after or 'none'}"
+        return f"{self.fact} {'was edited' if self.is_file else values}"
 
 
 class Advice(Model):

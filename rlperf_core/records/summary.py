@@ -52,6 +52,10 @@ class Entry(NamedTuple):
     cards: tuple[int, ...] = ()
     void: bool = False
     recovered: float | None = None  # The second value, after a dip that did not repeat.
+    contents: str | None = None
+    corrected: int = 0
+    tuned: int = 0
+    restarts: bool = False
 
     @classmethod
     def of(
@@ -71,12 +75,18 @@ class Entry(NamedTuple):
             cards=cards,
             void=metric.void,
             recovered=metric.recheck if metric.note == DIP else None,
+            contents=result.contents,
+            corrected=result.corrected,
+            tuned=result.tuned,
+            restarts=metric.restarts,
         )
 
     def has_method_of(self, other: "Entry") -> bool:
-        """A result that was stored without its kind matches any."""
+        """A result that was stored without its kind, or its contents, matches any."""
         same_kind = not self.kind or not other.kind or self.kind == other.kind
-        return self.key == other.key and self.lower_is_better == other.lower_is_better and same_kind
+        same_scene = not self.contents or not other.contents or self.contents == other.contents
+        same_way = self.lower_is_better == other.lower_is_better
+        return self.key == other.key and same_way and same_kind and same_scene
 
 
 class Summary(BaseModel):
@@ -97,6 +107,7 @@ class Summary(BaseModel):
     entries: dict[str, Entry]
     cards: list[Card] = []
     card_findings: list[tuple[str, int, float]] = []  # Kind, the card's number, and size.
+    probes: list[str] = []  # The extra runs that were tried.
     answer: str | None = None  # Of `rlperf ab`.
     layout: int = 1
     record_bytes: int = 0
@@ -122,6 +133,7 @@ class Summary(BaseModel):
             entries=entries,
             cards=cards_of(record.hardware),
             card_findings=[(f.kind, number, f.size) for f in record.findings for number in f.gpus],
+            probes=[probe.name for probe in record.rechecks if probe.status != "skipped"],
             answer=record.outcome if record.ab else None,
             layout=LAYOUT,
         )

@@ -15,7 +15,7 @@ def _text(text: str) -> str:
 
 def _prose(text: str) -> str:
     """Our own sentences quote commands in backticks."""
-    parts = re.split(r"(`rlperf [\w -]+`)", text)
+    parts = re.split(r"(`(?:rlperf|git) [\w -]+`)", text)
     return "".join(part if at % 2 else _text(part) for at, part in enumerate(parts))
 
 

@@ -128,7 +128,7 @@ def verdict_blocks(record: Record) -> list[Block]:
     if judgement.changes:
         blocks.append(
             Paragraph(
-                f"{listing(list(map(str, judgement.changes)), 12)}.",
+                f"{listing(list(dict.fromkeys(map(str, judgement.changes))), 12)}.",
                 f"Changed since run {judgement.last_good}:",
             )
         )

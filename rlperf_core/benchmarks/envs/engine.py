@@ -1,18 +1,30 @@
 """What all environment engines share: the task, frame counting, and the search for settings."""
 
 import itertools
+import os
 import pickle
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import Field
+from pydantic import DirectoryPath, Field
 
+from rlperf_core.benchmarks import makeup
+from rlperf_core.benchmarks.envs.comparison import OwnEngines
 from rlperf_core.benchmarks.envs.family import AtariEngines, MujocoEngines
 from rlperf_core.benchmarks.own import OwnWorkloads
-from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, require
+from rlperf_core.harness.benchmark import (
+    BadParameter,
+    Benchmark,
+    BenchmarkError,
+    Context,
+    DoesNotApply,
+    Preparation,
+    require,
+)
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Workload
@@ -74,7 +86,8 @@ ASYNC_MOVES = (*THREAD_POOL_MOVES, more_in_flight, fewer_in_flight)
 class Engine(Benchmark):
     """The bare name is the rule-of-thumb setting, which is judged. `.best` is the search's."""
 
-    incidental = frozenset({"sweep", "search_seconds"})
+    incidental = frozenset({"sweep", "search_seconds", "directory", "compared_as"})
+    times_corrected = 1
     setup_seconds = 3.0
     engine_name: ClassVar[str]
     moves: ClassVar[Sequence[Move]] = ()
@@ -84,6 +97,9 @@ class Engine(Benchmark):
     unit: str = "frames/s"
     env: str = "Pong"
     atari: bool = True  # `env` is a game, played with the standard preprocessing.
+    kwargs: dict[str, Any] = {}
+    directory: DirectoryPath | None = None  # Where the user's own module may be.
+    compared_as: str | None = None  # The workload whose engines it is one of.
     sweep: bool = True
     search_seconds: float = Field(5.0, ge=0)
 
@@ -91,10 +107,17 @@ class Engine(Benchmark):
     def open(self, setting: Setting, context: Context) -> Preparation: ...
 
     def family_name(self) -> str:
+        if self.compared_as:
+            return OwnEngines.name
         return {"atari": AtariEngines, "mujoco": MujocoEngines}.get(self.stage, OwnWorkloads).name
 
     def figure_labels(self, case: str) -> Labels:
-        return {"engine": self.engine_name, "setting": case or "usual"}
+        workload: Labels = {"workload": self.compared_as} if self.compared_as else {}
+        return {"engine": self.engine_name, "setting": case or "usual", **workload}
+
+    def cannot_run(self, reason: str) -> BenchmarkError:
+        """Among several engines, that is to be expected."""
+        return DoesNotApply(reason) if self.compared_as else BadParameter(reason)
 
     def can_hold(self, *settings: Setting) -> bool:
         """Whether these can be open at once, as two are when they take turns."""
@@ -117,6 +140,9 @@ class Engine(Benchmark):
     def measure(self, meter: Meter) -> None:
         context = meter.context
         fixed = meter.measure("", self.prepare("", context))
+        if self.directory:
+            files = list(makeup.module_files(self.env.rpartition(":")[0], self.directory))
+            meter.state(made_of=makeup.examine(files, self.directory, [sys.executable], os.environ))
         if not self.sweep:
             return
         *fewer, thumb = map(self.rule_of_thumb, doubling(context.hardware.cpu.usable))
@@ -147,14 +173,31 @@ class Engine(Benchmark):
         meter.add("best", fixed.model_copy(update=as_best))
 
     def workload(
-        self, setting: Setting, space: Any, step: Callable[[Any], tuple[Any, ...]]
+        self,
+        setting: Setting,
+        space: Any,
+        step: Callable[[Any], tuple[Any, ...]],
+        resets_take_a_step: bool = True,
     ) -> Workload:
         """Random actions from one environment's `space`; `step` returns what Gymnasium's does."""
         from gymnasium.vector.utils import batch_space
+        from numpy import count_nonzero
 
         batched = batch_space(space, setting.batch)
         batched.seed(self.seed)
         actions = itertools.cycle([batched.sample() for _ in range(64)])
+
+        steps = resets = 0
+
+        def counted_step() -> None:
+            nonlocal steps, resets
+            outcome = step(next(actions))
+            steps += setting.batch
+            resets += int(count_nonzero(outcome[2] | outcome[3]))
+
+        def useful() -> float:
+            """After an episode's end, the next step only resets, and is no experience."""
+            return 1 - resets / (steps + 1) if resets_take_a_step else 1
 
         def check() -> None:
             seen = set()
@@ -168,7 +211,8 @@ class Engine(Benchmark):
             require(False, "the observations never changed")
 
         return Workload(
-            step=lambda: step(next(actions)),
+            step=counted_step,
+            useful=useful,
             work=setting.batch * (FRAME_SKIP if self.atari else 1),
             check=check,
             settings=setting._asdict(),

@@ -1,6 +1,6 @@
 """Environment engines: their advice, and their part of the report."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.family import Family
 from rlperf_core.analysis.figures import Figure, Figures
@@ -15,7 +15,7 @@ envs = envpool.make_gymnasium(
     "{game}-v5", num_envs={envs}, batch_size={batch}, num_threads={workers}
 )
 """
-_ASYNC_LOOP = """envs.async_reset()
+ASYNC_LOOP = """envs.async_reset()
 while True:
     obs, reward, terminated, truncated, info = envs.recv()
     envs.send(policy(obs), info["env_id"])"""
@@ -34,12 +34,12 @@ ENGINES = {
     ),
     "sample_factory": ("Sample Factory", "--num_workers={workers} --num_envs_per_worker=4"),
     "envpool_sync": ("EnvPool sync", _ENVPOOL + "obs, info = envs.reset()"),
-    "envpool_async": ("EnvPool async", _ENVPOOL + _ASYNC_LOOP),
+    "envpool_async": ("EnvPool async", _ENVPOOL + ASYNC_LOOP),
     "envpool_numa": (
         "EnvPool NUMA + async",
         "# One process for each node, each under: numactl --cpunodebind=N --membind=N\n"
         + _ENVPOOL
-        + _ASYNC_LOOP,
+        + ASYNC_LOOP,
     ),
     "ale_vector": (
         "ale-py vector",
@@ -51,11 +51,36 @@ ENGINES = {
 
 
 def _highest(usual: Figure) -> Figure:
-    found = usual.run.of(type(usual.family), engine=usual.labels["engine"])
+    found = [figure for figure in usual.run.of(type(usual.family)) if figure.result is usual.result]
     return max(reversed(found), key=lambda figure: figure.value)
 
 
-def _row(label: str, usual: Figure) -> tuple[str, ...]:
+def by_rate(usual: Iterable[Figure]) -> list[Figure]:
+    """Each sound engine at its best, the fastest first."""
+    return sorted((_highest(f) for f in usual if f.is_sound), key=lambda figure: -figure.value)
+
+
+def the_winner(ranked: Sequence[Figure], labels: Mapping[str, str]) -> str:
+    first, names = ranked[0], [labels[str(figure.labels["engine"])] for figure in ranked]
+    answer = f"{names[0]}, at {quantity(first.value, first.measurement.unit)}."
+    for second in ranked[1:2]:
+        reaches = second.measurement.high or second.value
+        answer += f" {names[1]} " + (
+            "is level with it within the noise."
+            if (first.measurement.low or first.value) <= reaches
+            else f"reaches {second.value / first.value:.0%} of that."
+        )
+    return answer
+
+
+def atari_code(best: Figure) -> str:
+    chosen, game = best.measurement.settings, str(best.result.parameters.get("env", "Pong"))
+    rom = "".join(f"_{c.lower()}" if c.isupper() else c for c in game).lstrip("_")
+    each = {k: chosen[k] // chosen.get("processes", 1) for k in ("workers", "envs", "batch")}
+    return ENGINES[str(best.labels["engine"])][1].format(game=game, rom=rom, **each)
+
+
+def row(label: str, usual: Figure) -> tuple[str, ...]:
     best = _highest(usual)
     stated, gain = best.measurement, best.extra("gain")
     how = "workers {workers}, envs {envs}, batch {batch}"
@@ -69,12 +94,12 @@ def _row(label: str, usual: Figure) -> tuple[str, ...]:
     )
 
 
-def _table(rows: Sequence[Sequence[str]], unit: str) -> Table:
+def table(rows: Sequence[Sequence[str]], unit: str) -> Table:
     header = ("Interval", "Settings", "By rule of thumb", "Gain, taking turns")
     return Table(("Engine", f"Highest {unit}", *header), rows, "lrrlrr")
 
 
-class _Engines(Family):
+class Engines(Family):
     """Labels: `engine`, and `setting`, which is "usual" or "best"."""
 
     noise = 0.06
@@ -84,7 +109,7 @@ class _Engines(Family):
         return True
 
 
-class MujocoEngines(_Engines):
+class MujocoEngines(Engines):
     name = "mujoco_engine"
     title = MUJOCO
 
@@ -92,10 +117,10 @@ class MujocoEngines(_Engines):
         return {"mujoco", "envpool"}
 
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
-        yield _table([_row(figure.name, figure) for figure in figures if figure.judged], "steps/s")
+        yield table([row(figure.name, figure) for figure in figures if figure.judged], "steps/s")
 
 
-class AtariEngines(_Engines):
+class AtariEngines(Engines):
     name = "atari_engine"
     title = "Atari throughput"
 
@@ -105,27 +130,12 @@ class AtariEngines(_Engines):
 
     def _ranked(self, run: Figures) -> list[Figure]:
         usual = run.of(AtariEngines, setting="usual")
-        best = (_highest(f) for f in usual if f.is_sound and f.labels["engine"] in ENGINES)
-        return sorted(best, key=lambda figure: -figure.value)
+        return by_rate(figure for figure in usual if figure.labels["engine"] in ENGINES)
 
     def advice(self, run: Figures, generation: tuple[int, int]) -> Iterator[Advice]:
-        ranked = self._ranked(run)
-        if not ranked or "batch" not in (chosen := ranked[0].measurement.settings):
-            return
-        first, (label, template) = ranked[0], ENGINES[str(ranked[0].labels["engine"])]
-        answer = f"{label}, at {number(first.value)} frames/s."
-        for second in ranked[1:2]:
-            reaches = second.measurement.high or second.value
-            answer += f" {ENGINES[str(second.labels['engine'])][0]} " + (
-                "is level with it within the noise."
-                if (first.measurement.low or first.value) <= reaches
-                else f"reaches {second.value / first.value:.0%} of that."
-            )
-        game = str(first.result.parameters.get("env", "Pong"))
-        rom = "".join(f"_{c.lower()}" if c.isupper() else c for c in game).lstrip("_")
-        each = {k: chosen[k] // chosen.get("processes", 1) for k in ("workers", "envs", "batch")}
-        code = template.format(game=game, rom=rom, **each)
-        yield Advice(question="Which Atari engine?", answer=answer, code=code)
+        if (ranked := self._ranked(run)) and "batch" in ranked[0].measurement.settings:
+            answer = the_winner(ranked, {name: each[0] for name, each in ENGINES.items()})
+            yield Advice(question="Which Atari engine?", answer=answer, code=atari_code(ranked[0]))
 
     def step_rates(self, run: Figures) -> Mapping[str, float]:
         frames = max((figure.value for figure in self._ranked(run)), default=0)
@@ -134,11 +144,11 @@ class AtariEngines(_Engines):
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
         usual = {str(figure.labels.get("engine")): figure for figure in figures if figure.judged}
         labels = {name: name for name in usual} | {name: each[0] for name, each in ENGINES.items()}
-        rows = [_row(labels[engine], figure) for engine, figure in usual.items()]
+        rows = [row(labels[engine], figure) for engine, figure in usual.items()]
         for engine in ENGINES:
             if engine not in usual and (result := record.benchmark(f"atari.{engine}")):
                 rows.append((labels[engine], "–", "", f"{result.status}: {result.reason}", "", ""))
-        yield _table(rows, "frames/s")
+        yield table(rows, "frames/s")
         lines = [
             Line(labels[engine], [p.x for p in curve.points], [p.y for p in curve.points])
             for engine, figure in usual.items()

@@ -29,19 +29,16 @@ class ForLoop(Engine):
     def make(self) -> "gymnasium.Env[Any, Any]":
         import gymnasium as gym
 
-        try:
-            if self.atari or self.env.startswith("ALE/"):
-                import ale_py  # noqa: F401 - registers the games
-            if not self.atari:
-                return gym.make(self.env)
-            import cv2
+        from rlperf_core.benchmarks.envs.making import find, users_mistakes
 
-            cv2.setNumThreads(1)
-            env = gym.make(f"ALE/{self.env}-v5", frameskip=1, repeat_action_probability=0.0)
-        except gym.error.DependencyNotInstalled as error:
-            raise ImportError(str(error)) from error
-        except gym.error.Error as error:
-            raise BadParameter(str(error)) from error
+        with users_mistakes(self.env):
+            if not self.atari:
+                return gym.make(find(self.env, self.directory, bool(self.kwargs)), **self.kwargs)
+            plain: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0}
+            env = gym.make(find(f"ALE/{self.env}-v5", None), **plain | self.kwargs)
+        import cv2
+
+        cv2.setNumThreads(1)
         env = gym.wrappers.AtariPreprocessing(env, engine.NOOP_MAX, engine.FRAME_SKIP, engine.SIDE)
         return gym.wrappers.FrameStackObservation(env, engine.STACK)
 
@@ -54,7 +51,31 @@ class ForLoop(Engine):
     def open(self, setting: Setting, context: Context) -> Iterator[Workload]:
         with closing(self.vector(setting.envs)) as envs:
             envs.reset(seed=self.seed)
-            yield self.workload(setting, envs.single_action_space, envs.step)
+            mode = envs.metadata.get("autoreset_mode")
+            takes_a_step = getattr(mode, "value", mode) in (None, "NextStep")
+            yield self.workload(setting, envs.single_action_space, envs.step, takes_a_step)
+
+
+class OwnVector(ForLoop):
+    """The vector version that an environment registers for itself, as CartPole does."""
+
+    engine_name = "own_vector"
+
+    def rule_of_thumb(self, workers: int) -> Setting:
+        return Setting(workers=1, envs=32, batch=32)
+
+    def vector(self, count: int) -> "gymnasium.vector.VectorEnv[Any, Any, Any]":
+        import gymnasium as gym
+
+        with closing(self.make()) as one:
+            spec = one.unwrapped.spec
+        # ale-py's own preprocesses the frames, which makes it another environment.
+        if not spec or not spec.vector_entry_point or spec.namespace == "ALE":
+            raise self.cannot_run(f"{self.env} has no vector version of its own")
+        try:
+            return gym.make_vec(spec.id, count, "vector_entry_point", **self.kwargs)
+        except TypeError as error:
+            raise self.cannot_run(f"its vector version takes other kwargs ({error})") from error
 
 
 def _more_processes(setting: Setting) -> Setting:
@@ -101,6 +122,8 @@ class AleVector(Engine):
 
         if rom_name(self.env) not in roms.get_all_rom_ids():
             raise BadParameter(f"ale-py has no game '{self.env}'")
+        if self.kwargs:
+            raise self.cannot_run("ale-py's vector environment takes no kwargs here")
         envs = AtariVectorEnv(
             rom_name(self.env),
             num_envs=setting.envs,

@@ -1,5 +1,6 @@
 """EnvPool: synchronous, asynchronous, and one asynchronous pool for each NUMA node."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -27,21 +28,31 @@ class _Pool(Engine):
 
         task = f"{self.env}-v5" if self.atari else self.env
         if task not in (known := envpool.list_all_envs()):
-            raise BadParameter(f"EnvPool has no task '{task}'. {suggest(task, known)}")
+            hint = "" if self.compared_as else suggest(task, known)
+            if game := re.fullmatch(r"ALE/(\w+)-v5|(\w+)NoFrameskip-v\d", task):
+                hint = (
+                    f'For its preprocessed game, set env = "{game[1] or game[2]}" and atari = true'
+                )
+            raise self.cannot_run(f"EnvPool has no task '{task}'. {hint}".rstrip(". "))
         preprocessing = {
             "noop_max": engine.NOOP_MAX,
             "use_fire_reset": False,
             "use_inter_area_resize": self.area_resize,
         }
-        # Left alone, EnvPool would size its pool from the host's CPUs, not the container's.
-        return envpool.make_gymnasium(
-            task,
-            num_envs=setting.envs,
-            batch_size=setting.batch,
-            num_threads=setting.workers,
-            seed=self.seed,
-            **(preprocessing if self.atari else {}),
-        )
+        try:
+            # Left alone, EnvPool would size its pool from the host's CPUs, not the container's.
+            return envpool.make_gymnasium(
+                task,
+                num_envs=setting.envs,
+                batch_size=setting.batch,
+                num_threads=setting.workers,
+                seed=self.seed,
+                **(preprocessing if self.atari else {}) | self.kwargs,
+            )
+        except (TypeError, ValueError) as error:
+            if not self.kwargs:
+                raise
+            raise self.cannot_run(f"EnvPool does not take these kwargs ({error})") from error
 
     @contextmanager
     def asynchronous(self, setting: Setting) -> Iterator[Workload]:

@@ -15,6 +15,19 @@ if TYPE_CHECKING:
 
 Individuals = NDArray[np.intp]
 
+_OVERFLOWED, _DIVERGED = (
+    [int(getattr(mujoco.mjtWarning, f"mjWARN_{name}")) for name in names]
+    for names in (("CONTACTFULL", "CNSTRFULL"), ("BADQPOS", "BADQVEL", "BADQACC"))
+)
+OVERFLOW = (
+    "MuJoCo ran out of room and dropped contacts, so the speed does not count. Give the model "
+    'more, as in <size memory="100M"/>, and remove any nconmax and njmax'
+)
+DIVERGENCE = (
+    "the simulation diverged, so the speed does not count. Shorten the model's timestep, or use "
+    'integrator="implicitfast"'
+)
+
 
 class Loop:
     """`step` does `work` simulation steps."""
@@ -43,9 +56,10 @@ class Loop:
         raise NotImplementedError
 
     def _require_stable(self) -> None:
-        # MuJoCo restarts a diverged simulation by itself, and only counts a warning.
-        diverged = self._warnings[..., int(mujoco.mjtWarning.mjWARN_BADQACC)].any()
-        require(np.isfinite(self.qpos).all() and not diverged, "the simulation diverged")
+        # MuJoCo drops contacts, and restarts a diverged simulation, with only a warning.
+        require(not self._warnings[..., _OVERFLOWED].any(), OVERFLOW)
+        diverged = self._warnings[..., _DIVERGED].any() or not np.isfinite(self.qpos).all()
+        require(not diverged, DIVERGENCE)
 
     def check(self) -> None:
         self._require_stable()
@@ -74,7 +88,11 @@ class PhysicsAlone(_Single):
         limits = self.model.actuator_ctrlrange
         low, high = np.where(self.model.actuator_ctrllimited[:, None], limits, (-1, 1)).T
         self.data.ctrl[:] = self.rng.uniform(low, high)
-        mujoco.mj_step(self.model, self.data, nstep=self._span)
+        try:
+            mujoco.mj_step(self.model, self.data, nstep=self._span)
+        except mujoco.FatalError as error:
+            require("out of memory" not in str(error), OVERFLOW)
+            raise
 
 
 class TorchLoop(_Single):

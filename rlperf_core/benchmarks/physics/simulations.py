@@ -1,16 +1,21 @@
 """The MuJoCo benchmarks."""
 
 import hashlib
+import os
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, FilePath
 
+from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.physics.scaling import Scaling
 from rlperf_core.harness.benchmark import BadParameter, Context, Preparation
+from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Workload
 
 if TYPE_CHECKING:
@@ -89,14 +94,28 @@ class Mjcf(Simulation):
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "model": hashlib.sha256(self.file.read_bytes()).hexdigest()}
 
-    def loop(self, seed: int) -> "Loop":
+    def measure(self, meter: Meter) -> None:
         import mujoco
 
-        from rlperf_core.benchmarks.physics import loops
+        mujoco.set_mju_user_warning(print)  # Or it leaves a log in the user's folder.
+        self.model()
+        files, folder = map(Path, mujoco.mju_getXMLDependencies(str(self.file))), self.file.parent
+        made_of = makeup.examine([], folder, [sys.executable], os.environ)
+        made_of.files = makeup.digests(files, folder)
+        contents = hashlib.sha256(repr(sorted(made_of.files.values())).encode()).hexdigest()[:12]
+        meter.state(made_of=made_of, contents=contents)
+        super().measure(meter)
+
+    def model(self) -> Any:
+        import mujoco
 
         try:
-            model = mujoco.MjModel.from_xml_path(str(self.file))
+            return mujoco.MjModel.from_xml_path(str(self.file))
         except ValueError as error:
             detail = " ".join(str(error).split())
             raise BadParameter(f"MuJoCo cannot load {self.file}: {detail}") from error
-        return loops.PhysicsAlone(model, seed, is_arena=False)
+
+    def loop(self, seed: int) -> "Loop":
+        from rlperf_core.benchmarks.physics import loops
+
+        return loops.PhysicsAlone(self.model(), seed, is_arena=False)

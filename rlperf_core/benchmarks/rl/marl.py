@@ -1,17 +1,22 @@
 """Multi-agent training with BenchMARL."""
 
 import math
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.synchronize import Event
+from pathlib import Path
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
+from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.own import OwnWorkloads
 from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, require
+from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Sampling, Windowed
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Sample, Stage
 
@@ -49,6 +54,11 @@ class Marl(Benchmark):
 
     def expected_seconds(self, context: Context) -> float:
         return 12 + self.iterations * (26 if self.envs <= 10 else 8)
+
+    def measure(self, meter: Meter) -> None:
+        super().measure(meter)
+        if self.stage == "custom":
+            meter.state(made_of=makeup.examine([], Path(), [sys.executable], os.environ))
 
     def start(self, context: Context) -> "Stepper":
         from rlperf_core.benchmarks.devices import open_device

@@ -1,0 +1,109 @@
+"""A number in a command's output is read whole or refused."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlperf_core.benchmarks.printed import Reader, Unreadable
+
+SPS = r"SPS: ([\d.]+)"
+
+
+def read(pattern, text, **options):
+    return Reader(re.compile(pattern), **options).figure(f"{line}\n" for line in text.split("\n"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "value"),
+    [
+        (SPS, "SPS: 48,210", 48210),
+        (SPS, "SPS: 1,204,500.5, loss 0.3", 1204500.5),
+        (SPS, "SPS: 48_210", 48210),
+        (SPS, "SPS: 48'210", 48210),
+        (SPS, "SPS: 48\u202f210", 48210),
+        (r"SPS: ([\d ]+)", "SPS: 48 210", 48210),
+        (SPS, "SPS: 7.5k", 7500),
+        (SPS, "SPS: 1.1 M steps/s", 1100000),
+        (SPS, "SPS: 4.5e+03", 4500),
+        (SPS, "SPS: 2E-2", 0.02),
+        (SPS, "SPS: 640.", 640),
+        (SPS, "SPS: 640,0.25", 640),
+        (SPS, "SPS: 640, 120 left", 640),
+        (SPS, "SPS: 12 MB/s", 12),
+        (SPS, "SPS: 640 K=3", 640),
+        (SPS, "SPS: 640 KL 0.1", 640),
+        (r"SPS: (\S+)", "SPS: 7.5k,", 7500),
+        (r"([\d.]+) steps/s", "got 48,210 steps/s", 48210),
+        (r".*(\d+) steps/s", "got 4821 steps/s", 4821),
+        (r"(\d+) steps/s", "990 steps/s\n1.2k steps/s", 1200),
+        (r"SPS: (\d+) ", "SPS: 990 now\nSPS: 1,020 now", 1020),
+        (r"([\d.]+)it/s", "[00:01<00:00, 25.1kit/s]", 25100),
+        (r"([\d.]+)k steps", "7.5k steps", 7.5),
+        (r"([\d.]+)k? steps", "7.5k steps", 7500),
+        (r"^\d+,(\d+),", "100,200,300", 200),
+        (r"epoch \d+ (\d+) fps", "epoch 3 250 fps", 250),
+        (r"fps=(\d+)", "12:30:01 step-7 fps=250 lr=3e-4", 250),
+        (r"rate:\D*([\d.]+)", "rate: \x1b[1;32m940\x1b[0m", 940),
+        (r"rate: \x1b\[1m(\d+)", "rate: \x1b[1m940\x1b[0m", 940),
+        (r"([\d.]+)it/s", "1/4 [2.00it/s]\n4/4 [8.00s/it]", 0.125),
+        (r"([\d.]+)(?:it/s|s/it)", "4/4 [8.00s/it]", 0.125),
+        (r"return: ([\d.]+)", "return: 3\nreturn: -20.5", -20.5),
+        (r"return\D+([\d.]+)", "return = −20.5", -20.5),
+        (r"Pong-(\d+)", "Pong-21", 21),
+    ],
+)
+def test_a_number_is_read_whole(pattern, text, value):
+    assert read(pattern, text) == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "said"),
+    [
+        (SPS, "SPS: 12,5", "cut that number short"),
+        (SPS, "SPS: 48 210", "cut that number short"),
+        (SPS, "SPS: 1.204.500", "cut that number short"),
+        (SPS, "SPS: 1.204,5", "cut that number short"),
+        (SPS, "SPS: 1,20,450", "cut that number short"),
+        (r"took (\d+)", "took 1:23", "cut that number short"),
+        (r"step,(\d+)", "step,100,200", "cut that number short"),
+        (SPS, "SPS: 900\nSPS: nan", "nan or inf"),
+        (r"SPS: (\S+)", "SPS: inf", "nan or inf"),
+        (r"SPS: (\S+)", "SPS: n/a", "expects a number"),
+        (r"rate:\D*([\d.]+)", "rate: \x1b[1mn/a\x1b[0m", "nothing that matches"),
+    ],
+)
+def test_what_may_be_cut_short_is_refused(pattern, text, said):
+    with pytest.raises(Unreadable, match=said):
+        read(pattern, text)
+
+
+def test_a_median_passes_over_nan():
+    assert read(r"r (\S+)", "r nan\nr 30\nr 10\nr 20", take="median") == 20
+
+
+def test_a_figure_is_given_in_the_unit_that_the_user_set():
+    as_time = {"lower_is_better": True}
+    assert read(r"took ([\d.]+)", "took 900ms\ntook 1.1s", unit="ms", **as_time) == 1100
+    assert read(r"([\d.]+)s/it", "[2.00s/it]\n[4.00it/s]", unit="s/it", **as_time) == 0.25
+    assert read(SPS, "SPS: 7.5k", unit="k steps/s") == 7.5
+
+
+@given(
+    st.floats(1e-3, 1e12),
+    st.sampled_from(["{:,.3f}", "{:_.3f}", "{:.6e}", "{:.3f}", "{:g}"]),
+    st.sampled_from([SPS, r"SPS: (\d+)", r"([\d.]+) steps", r"SPS: (\S+) steps"]),
+)
+def test_however_python_formats_a_number_it_is_read_back(value, form, pattern):
+    text = form.format(value)
+    assert read(pattern, f"SPS: {text} steps") == pytest.approx(float(text.replace(",", "")))
+
+
+@given(st.text("0123456789.,_ -+ekMnait/s:\x1b[m", max_size=30))
+def test_any_text_gives_a_number_or_a_refusal(text):
+    try:
+        found = read(r"([\d.]+)", text)
+    except Unreadable:
+        found = 0.0
+    assert isinstance(found, float)

@@ -7,10 +7,10 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import psutil
 
@@ -30,24 +30,52 @@ done
 _STUCK_SECONDS = 10
 
 
+class Process(Protocol):
+    """The leader of a session."""
+
+    pid: int
+    returncode: Any
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+
+P = TypeVar("P", bound=Process)
+
+
 def python_module(module: str, *arguments: object) -> list[str]:
     """A command that runs `module`. -P keeps a user's statistics.py from shadowing Python's."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
-@contextmanager
 def owned(
     command: Sequence[str], grace: float = 0.0, stuck: float = _STUCK_SECONDS, **options: Any
-) -> Iterator["subprocess.Popen[bytes]"]:
+) -> AbstractContextManager["subprocess.Popen[bytes]"]:
     """Run `command`. It and its descendants end with the block, or with this process.
 
     With `grace`, the group first gets SIGTERM and that many seconds to stop by itself.
     `stuck` is how long to wait for it once it has been killed.
     """
     options.setdefault("stdin", subprocess.DEVNULL)
+    environment = options.pop("env", os.environ)
+
+    def start(marked: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(command, start_new_session=True, env=marked, **options)
+
+    return guarded(start, environment, grace, stuck)
+
+
+@contextmanager
+def guarded(
+    start: Callable[[Mapping[str, str]], P],
+    environment: Mapping[str, str],
+    grace: float = 0.0,
+    stuck: float = _STUCK_SECONDS,
+) -> Iterator[P]:
+    """As `owned`, for a process that `start` makes with the environment that it is given."""
     mark = f"RLPERF_OWNED_{secrets.token_hex(8)}"
-    options["env"] = {**options.get("env", os.environ), mark: "1"}
-    process = subprocess.Popen(command, start_new_session=True, **options)
+    process = start({**environment, mark: "1"})
     guard = subprocess.Popen(
         ["/bin/sh", "-c", _GUARD, str(process.pid), mark],
         stdin=subprocess.PIPE,
@@ -65,7 +93,7 @@ def owned(
                 guard.communicate(b"" if process.returncode is None else b"\n", stuck)
 
 
-def _end(process: "subprocess.Popen[bytes]", grace: float, stuck: float) -> None:
+def _end(process: Process, grace: float, stuck: float) -> None:
     strays: list[psutil.Process] = []  # Some leave the group, and clear their environment too.
     if process.poll() is None:
         with suppress(psutil.Error):
@@ -114,4 +142,4 @@ def wait_until_serving(
     while not answers(url):
         if server.poll() is not None or time.monotonic() > deadline:
             raise RlperfError(f"The {name} server did not start. Its log is {log}.")
-        time.sleep(0.1)
+        time.sleep(0.05)

@@ -2,81 +2,159 @@
 
 import fcntl
 import hashlib
-import importlib.metadata
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
-import sysconfig
-import venv
+import tempfile
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+
+import pip_sources
+import torch_builds
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
+PYTHON = str(VENV / "bin/python")
 # Written last, so an environment without it is one whose install was interrupted.
 STAMP = VENV / "rlperf-install.json"
-# A kept torch has its own requirements on these.
-TIED_TO_TORCH = ("torch", "torchvision", "sympy", "mpmath", "networkx", "fsspec", "setuptools")
+# Another torch has its own requirements on these.
+TIED_TO_TORCH = {"torch", "torchvision", "sympy", "mpmath", "networkx", "fsspec", "setuptools"}
+UV = "uv>=0.13,<1"
+
+Torch = dict[str, str]
 
 
-def own_torch() -> dict[str, str]:
-    """The version and folder of the torch that this interpreter has."""
-    try:
-        found = importlib.metadata.distribution("torch")
-    except importlib.metadata.PackageNotFoundError:
-        sys.exit(
+class Refusal(Exception):
+    """Nothing that could be installed would work."""
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def name_of(requirement: str) -> str:
+    return re.sub(r"[._]", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+
+
+def without(pins: Iterable[str], names: set[str]) -> list[str]:
+    return [pin for pin in pins if name_of(pin) not in names]
+
+
+def torch_to_keep(keep: str | None) -> tuple[str, Torch | None]:
+    """The interpreter to build on, and its torch if that is kept."""
+    if keep in ("", "0"):
+        return sys.executable, None
+    if keep:
+        if found := torch_builds.torch_of(sys.executable):
+            return sys.executable, found
+        raise Refusal(
             f"RLPERF_KEEP_TORCH is set, but {sys.executable} has no torch. "
             "Set PYTHON to the interpreter that has it."
         )
-    return {"version": found.version, "folder": str(found.locate_file(""))}
+    pythons = [sys.executable] if os.environ.get("PYTHON") else torch_builds.image_pythons()
+    others = [each for each in pythons if not Path(shutil.which(each) or "").is_relative_to(VENV)]
+    return torch_builds.working_torch(others, torch_builds.find_gpus()) or (sys.executable, None)
 
 
-def constraints(kept: dict[str, str] | None) -> str:
-    lines = (ROOT / "constraints.txt").read_text().splitlines()
-    if kept:
-        lines = [line for line in lines if line.partition("==")[0] not in TIED_TO_TORCH]
-        lines.append(f"torch=={kept['version']}")
-    return "\n".join(lines) + "\n"
+def torch_to_install(pip: list[str], tested: str) -> str:
+    gpus, offered = torch_builds.find_gpus(), torch_builds.offered(pip)
+    if not offered:  # The install will say what is wrong with the sources.
+        return f"torch=={tested}"
+    if not (version := torch_builds.choose(offered, tested, gpus)):
+        card = f"this GPU with driver {gpus.driver}" if gpus else "this machine"
+        raise Refusal(
+            f"pip's sources have no torch from 2.7 on that runs on {card}. Update the driver, or "
+            "add an index with an older CUDA's build to PIP_EXTRA_INDEX_URL."
+        )
+    if not gpus and "+cpu" not in version:
+        say("There is no GPU, but pip's sources have no CPU build of torch, so CUDA comes with it.")
+    return f"torch==={version}"  # With ==, any +build of that release would do.
 
 
-def install(kept: dict[str, str] | None, fresh: bool) -> None:
-    print(f"Installing rlperf into {VENV}. This takes a few minutes, once.", file=sys.stderr)
+def pins_to_try(torch: str | None, ours: list[str], theirs: list[str]) -> Iterator[list[str]]:
+    """The tested versions, giving way only as far as pip's own constraints demand."""
+    is_tested = torch and torch.replace("===", "==").removesuffix("+cpu") in ours
+    pins = [*without(ours, {"torch"} if is_tested else TIED_TO_TORCH), *filter(None, [torch])]
+    yield pins
+    if named := set(map(name_of, theirs)) - {""}:
+        exact = {name_of(line) for line in theirs if re.search("==|@", line)}
+        yield without(pins, exact | (TIED_TO_TORCH if "torch" in exact else set()))
+        yield [torch] if torch and "torch" not in named else []
+
+
+def install(python: str, kept: Torch | None, dev: bool, fresh: bool, work: Path) -> None:
+    say(
+        f"Installing rlperf into {VENV}"
+        + (f", with torch {kept['version']} kept." if kept else ".")
+    )
     STAMP.unlink(missing_ok=True)
     if fresh:
-        venv.create(VENV, clear=True, symlinks=True, with_pip=True)
+        lacks = ["--without-pip"] if find_spec("pip") else []  # uv installs pip sooner.
+        subprocess.run([python, "-m", "venv", "--clear", *lacks, str(VENV)], check=True)
     if kept:
         # Unlike --system-site-packages, this also finds a torch in another virtual environment.
-        packages = sysconfig.get_path("purelib", "venv", vars={"base": str(VENV)})
-        Path(packages, "kept-torch.pth").write_text(kept["folder"] + "\n")
-    (VENV / "constraints.txt").write_text(constraints(kept))
-    pip = [str(VENV / "bin/python"), "-m", "pip", "install", "--quiet", "--compile"]
-    pip += ["--constraint", ".venv/constraints.txt", "--editable", ".[dev]"]
-    subprocess.run(pip, check=True, cwd=ROOT, stdout=sys.stderr)
+        [packages] = VENV.glob("lib/python*/site-packages")
+        (packages / "kept-torch.pth").write_text(kept["folder"] + "\n")
+    pip = [sys.executable if find_spec("pip") else PYTHON, "-m", "pip"]
+    config, ours = pip_sources.read_config(pip), (ROOT / "constraints.txt").read_text().splitlines()
+    tested = next(pin for pin in ours if name_of(pin) == "torch").partition("==")[2]
+    getting_uv = subprocess.Popen(
+        [*pip, "install", "--quiet", "--target", work / "uv", UV], stderr=subprocess.DEVNULL
+    )
+    with getting_uv:
+        torch = None if kept else torch_to_install(pip, tested)
+    wanted = ["--editable", ".[dev]" if dev else ".", "--constraint", str(work / "pins.txt")]
+    if getting_uv.returncode:
+        say("pip's sources have no uv, so pip does the work. This takes a few minutes, once.")
+        command, environment = [*pip, "--python", PYTHON, "install", "--quiet"], dict(os.environ)
+    else:
+        command = [str(work / "uv/bin/uv"), "pip", "install", "--quiet", "--python", PYTHON]
+        command += pip_sources.uv_options(config)
+        environment = pip_sources.uv_environment(config)
+        if kept:  # uv does not look where the kept one is. BenchMARL never imports torchvision.
+            (work / "kept.txt").write_text("torch\ntorchvision\n")
+            command += ["--excludes", str(work / "kept.txt")]
+        # Otherwise Python compiles only what it imports, which is a small part and much sooner.
+        if sys.flags.dont_write_bytecode or dev:
+            command.append("--compile-bytecode")
+    for pins in pins_to_try(torch, ours, pip_sources.constraint_lines(config)):
+        (work / "pins.txt").write_text("\n".join(pins) + "\n")
+        done = subprocess.run(
+            [*command, *wanted, "pip"], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
+        )
+        if not done.returncode:
+            return
+    say(re.sub(r"(?<=://)[^/\s]+@", "***@", done.stderr))
+    done.check_returncode()
 
 
 def main() -> None:
-    with (ROOT / ".venv.lock").open("w") as lock:
+    with (ROOT / ".venv.lock").open("w") as lock, tempfile.TemporaryDirectory() as work:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            have = json.loads(STAMP.read_text())
+            have: dict[str, Any] = json.loads(STAMP.read_text())
         except (OSError, ValueError):
             have = {}
+        is_intact = have.get("root") == str(ROOT) and all(
+            (VENV / "bin" / name).exists() for name in ("python", "rlperf")
+        )
         keep = os.environ.get("RLPERF_KEEP_TORCH")
-        kept = have.get("torch") if keep is None else None if keep in ("", "0") else own_torch()
-        inputs = (ROOT / "pyproject.toml").read_text() + constraints(kept)
-        digest = hashlib.sha256(inputs.encode()).hexdigest()
-        want = {"root": str(ROOT), "torch": kept, "inputs": digest}
-        intact = (VENV / "bin/python").exists() and (VENV / "bin/rlperf").exists()
-        if intact and have == want:
-            return
-        reusable = intact and have.get("root") == want["root"] and have.get("torch") == kept
-        try:
-            install(kept, fresh=not reusable)
-        except subprocess.CalledProcessError as error:
-            hint = " On Debian, install python3-venv." if "ensurepip" in error.cmd else ""
-            print(f"The install failed.{hint} Run the command again to retry.", file=sys.stderr)
-            sys.exit(3)
-        STAMP.write_text(json.dumps(want))
+        is_settled = is_intact and keep is None
+        python, kept = (sys.executable, have["torch"]) if is_settled else torch_to_keep(keep)
+        dev = "--no-dev" not in sys.argv or (is_intact and have.get("dev", True))
+        inputs = b"".join(
+            (ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")
+        )
+        digest = hashlib.sha256(inputs).hexdigest()
+        want = {"root": str(ROOT), "torch": kept, "inputs": digest, "dev": dev}
+        if not is_intact or have != want:
+            install(python, kept, dev, not is_intact or have["torch"] != kept, Path(work))
+            STAMP.write_text(json.dumps(want))
 
 
 if __name__ == "__main__":
@@ -84,3 +162,12 @@ if __name__ == "__main__":
         main()
     except KeyboardInterrupt:
         sys.exit(130)
+    except Refusal as refusal:
+        say(str(refusal))
+        sys.exit(2)
+    except (subprocess.CalledProcessError, OSError) as error:
+        lacks_venv = "venv" in getattr(error, "cmd", ())
+        cause = f" {error}." if isinstance(error, OSError) else ""
+        hint = " On Debian, install python3-venv." * lacks_venv
+        say(f"The install failed.{cause}{hint} Run the command again to retry.")
+        sys.exit(3)

@@ -1,6 +1,7 @@
 """Which benchmarks each profile runs on a given machine."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rlperf_core.benchmarks.burn import burn_benchmarks
 from rlperf_core.benchmarks.envs import gym_vector, pool
@@ -15,6 +16,7 @@ from rlperf_core.benchmarks.lowlevel.transfer import (
     TransferDuringTraining,
 )
 from rlperf_core.benchmarks.physics import controls, simulations
+from rlperf_core.benchmarks.physics.warp import Warp
 from rlperf_core.benchmarks.rl import ppo
 from rlperf_core.benchmarks.rl.actor_critic import ActorCritic
 from rlperf_core.benchmarks.rl.marl import Marl, TunedMarl
@@ -42,7 +44,16 @@ def catalogue(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
         yield from link_benchmarks(hardware)
         yield from _rl(first, hardware, profile == "full")
         yield from _mujoco(profile == "full")
+        for device, sizes in warp_devices(first, profile).items():
+            yield Warp(name=f"mujoco.warp.{device}", **sizes)
         yield from _atari(profile == "full")
+
+
+def warp_devices(gpu: Gpu | None, profile: Profile) -> dict[str, dict[str, Any]]:
+    """Warp's CPU device has one thread, and no one trains on it, so only `full` has it."""
+    worlds = 8192 if not gpu or (gpu.vram_gb or 8) >= 7 else 2048
+    devices = {"cuda": {"gpu": gpu.index, "worlds": worlds}} if gpu else {}
+    return devices | ({"cpu": {"worlds": 16}} if profile == "full" else {})
 
 
 def _fitted(largest: int, gpu: Gpu, share: float) -> int:

@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 from typing import Any
 
-from rlperf_core.benchmarks.catalogue import catalogue
+from rlperf_core.benchmarks.catalogue import catalogue, warp_devices
 from rlperf_core.benchmarks.command import Command
 from rlperf_core.benchmarks.envs import gym_vector, pool
 from rlperf_core.benchmarks.envs.engine import Engine
 from rlperf_core.benchmarks.families import ENTRY_POINT, declared
 from rlperf_core.benchmarks.lowlevel.network import Download
 from rlperf_core.benchmarks.physics.simulations import Mjcf
+from rlperf_core.benchmarks.physics.warp import OwnWarp
 from rlperf_core.benchmarks.printed import SECONDS
 from rlperf_core.benchmarks.rl.marl import Marl
 from rlperf_core.config.settings import Profile, Settings
@@ -124,13 +125,13 @@ def _plugins(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
 
 def _custom(settings: Settings, hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
     for label, table in settings.custom.items():
-        for benchmark in _of_table(f"custom.{label}", dict(table), settings, hardware):
+        for benchmark in _of_table(f"custom.{label}", dict(table), settings, hardware, profile):
             if profile != "quick" or any(matches(benchmark.name, glob) for glob in settings.only):
                 yield benchmark
 
 
 def _of_table(
-    name: str, values: dict[str, Any], settings: Settings, hardware: Hardware
+    name: str, values: dict[str, Any], settings: Settings, hardware: Hardware, profile: Profile
 ) -> Iterator[Benchmark]:
     kind, kinds = str(values.pop("kind", "")), [*_KINDS, "env"]
     if kind not in kinds:
@@ -147,14 +148,28 @@ def _of_table(
     for key in values.keys() & {"file", "directory"}:
         values[key] = settings.resolve(str(values[key]))
     values = {**defaults, **values, "name": name, "stage": "custom"}
+    warp = values.pop("warp", {}) if model is Mjcf else False
     if kind != "env":
         yield validated(model, values, name)
+        yield from _in_warp(name, values, warp, hardware, profile) if warp is not False else ()
         return
     if values["atari"]:
         values["unit"] = "frames/s"
     for engine in (*_ENGINES, gym_vector.AleVector if values["atari"] else gym_vector.OwnVector):
         own = {"name": f"{name}.{engine.engine_name}", "compared_as": name}
         yield validated(engine, values | own, name)
+
+
+def _in_warp(
+    name: str, scene: dict[str, Any], given: object, hardware: Hardware, profile: Profile
+) -> Iterator[Benchmark]:
+    if given is not True and not isinstance(given, dict):
+        raise UsageError(f"{name}.warp: give false, or a table such as {{ worlds = 1024 }}.")
+    shared = {key: scene[key] for key in scene.keys() & {"file", "stage", "seed", "timeout"}}
+    for device, sizes in warp_devices(next(iter(hardware.visible_gpus), None), profile).items():
+        own = {"name": f"{name}.warp.{device}", "beside": name}
+        chosen = given if isinstance(given, dict) else {}
+        yield validated(OwnWarp, sizes | shared | chosen | own, f"{name}.warp")
 
 
 def _adjusted(

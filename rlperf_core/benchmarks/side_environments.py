@@ -1,4 +1,4 @@
-"""Virtual environments for workloads whose requirements conflict with rlperf's."""
+"""Virtual environments for workloads whose requirements conflict with rlperf's, or are large."""
 
 import importlib.metadata
 import subprocess
@@ -16,7 +16,8 @@ _REQUIREMENTS = {
         "gymnasium<1",
         "numpy<2",
         "opencv-python-headless<4.12",
-    )
+    ),
+    "mujoco-warp": ("mujoco-warp==4.2.0", "warp-lang==1.20.1"),
 }
 _READY = "rlperf-ready"
 
@@ -27,6 +28,12 @@ def interpreter(environments: Path, name: str) -> Path | None:
     return python if (environments / name / _READY).exists() and python.exists() else None
 
 
+def packages(environments: Path, name: str) -> Path | None:
+    """Its folder of packages, for one that only adds to rlperf's own."""
+    found = (environments / name).glob("lib/python*/site-packages")
+    return next(found, None) if interpreter(environments, name) else None
+
+
 def set_up(environments: Path, name: str) -> Path:
     if name not in _REQUIREMENTS:
         raise UsageError(f"There is no side environment '{name}'. {suggest(name, _REQUIREMENTS)}")
@@ -35,12 +42,16 @@ def set_up(environments: Path, name: str) -> Path:
         return folder
     try:
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        _borrow_torch(folder)
         pip = [str(folder / "bin/python"), "-m", "pip", "install", "--quiet"]
-        subprocess.run([*pip, *_REQUIREMENTS[name]], check=True, stdout=sys.stderr)
-        # Sample Factory asks for the OpenCV that needs a display's libraries, which servers lack.
-        headless = ["--force-reinstall", "--no-deps", _REQUIREMENTS[name][-1]]
-        subprocess.run([*pip, *headless], check=True, stdout=sys.stderr)
+        if name == "mujoco-warp":  # It runs on rlperf's own MuJoCo and NumPy.
+            installs = [["--no-deps", "--no-compile", *_REQUIREMENTS[name]]]
+        else:
+            _borrow_torch(folder)
+            # Sample Factory asks for the OpenCV that needs a display, which servers lack.
+            headless = ["--force-reinstall", "--no-deps", _REQUIREMENTS[name][-1]]
+            installs = [list(_REQUIREMENTS[name]), headless]
+        for arguments in installs:
+            subprocess.run([*pip, *arguments], check=True, stdout=sys.stderr)
     except (subprocess.CalledProcessError, OSError) as error:
         raise RlperfError(
             f"Could not install {name}: {error} Run the command again to retry."

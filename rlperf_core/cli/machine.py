@@ -105,7 +105,8 @@ def doctor(config: o.Config = None, home: o.HomeOption = None, json: o.Json = No
 
 
 def setup(
-    name: Annotated[str, typer.Argument(help="sample-factory")], home: o.HomeOption = None
+    name: Annotated[str, typer.Argument(help="sample-factory or mujoco-warp")],
+    home: o.HomeOption = None,
 ) -> None:
     """Install a workload that needs an environment of its own."""
     from rlperf_core.benchmarks.side_environments import set_up

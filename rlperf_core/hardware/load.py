@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -83,6 +84,8 @@ class LoadWatch:
     def __init__(self, cpus: Collection[int]) -> None:
         self._cpus = cpus
         self._cpu_stat = cgroups.throttling_file(_SYSTEM)
+        self._counters: Counters | None = None
+        self._totals: defaultdict[str, float] = defaultdict(float)
         self._family = _family()
         self._others, self._walked = _other_processes(self._family), time.monotonic()
 
@@ -90,26 +93,35 @@ class LoadWatch:
         self._own = _own_use(self._family)
         self._counters = Counters.read(self._cpus, self._cpu_stat)
 
+    def pause(self) -> None:
+        """Until the next `begin`, for work that takes turns."""
+        if self._counters is None:
+            return
+        counters, self._family = Counters.read(self._cpus, self._cpu_stat), _family()
+        own, seconds = _own_use(self._family), counters.at - self._counters.at
+        for name, rate in counters.since(self._counters).items():
+            self._totals[name] += rate if name == "swapped_mb" else rate * seconds
+        for name, used in vars(own).items():
+            self._totals[name] += max(0, used - getattr(self._own, name))
+        self._totals["seconds"] += seconds
+        self._counters, self._mhz = None, cpu_mhz(self._cpus)
+
     def finish(self) -> Conditions:
-        counters, family = Counters.read(self._cpus, self._cpu_stat), _family()
-        own = _own_use(family)
-        seconds = counters.at - self._counters.at
+        self.pause()
+        totals, seconds = self._totals, self._totals["seconds"]
         if seconds < _SHORTEST_WATCH:
             return Conditions()
-        rates = counters.since(self._counters)
-        own_cpus = max(0.0, own.cpu - self._own.cpu) / seconds
-        waited = max(0.0, own.waiting - self._own.waiting)
-        runnable = waited + own.running - self._own.running
+        runnable = totals["waiting"] + totals["running"]
         return Conditions(
-            own_cpus=round(own_cpus, 2),
-            other_cpus=round(max(0.0, rates["busy_cpus"] - own_cpus), 2),
-            busiest_other=self._busiest_other(family),
-            waiting=round(min(1.0, waited / runnable), 3) if runnable > 0 else None,
-            steal=round(rates["steal"], 3),
-            throttled=round(rates["throttled"], 3),
-            swapped_mb=round(rates["swapped_mb"], 1),
-            switches_per_s=round(max(0, own.switches - self._own.switches) / seconds, 1),
-            cpu_mhz=cpu_mhz(self._cpus),
+            own_cpus=round(totals["cpu"] / seconds, 2),
+            other_cpus=round(max(0.0, totals["busy_cpus"] - totals["cpu"]) / seconds, 2),
+            busiest_other=self._busiest_other(self._family),
+            waiting=round(totals["waiting"] / runnable, 3) if runnable > 0 else None,
+            steal=round(totals["steal"] / seconds, 3),
+            throttled=round(totals["throttled"] / seconds, 3),
+            swapped_mb=round(totals["swapped_mb"], 1),
+            switches_per_s=round(totals["switches"] / seconds, 1),
+            cpu_mhz=self._mhz,
         )
 
     def _busiest_other(self, family: list[psutil.Process]) -> str | None:

@@ -82,12 +82,13 @@ class Benchmark(BaseModel, ABC):
     figure_family: ClassVar["type[Family] | None"] = None  # Without one, its names decide.
     # Raise it whenever the method or a parameter's default changes: it starts a new baseline.
     version: ClassVar[int] = 1
-    # Raise these in its place to keep the baseline. After a correction, a new one starts only if
+    # Raise this in its place to keep the baseline. After a correction, a new one starts only if
     # the figure's `formerly`, or a run of `by_former_method`, shows that it really moved.
     times_corrected: ClassVar[int] = 0
-    times_tuned: ClassVar[int] = 0
     keeps_environment: ClassVar[bool] = False  # Otherwise rlperf sets threads and the hash seed.
     requires: ClassVar[tuple[str, ...]] = ()  # Modules that `prepare` imports.
+    # With these, it may be forked from a process that has imported them, with one math thread.
+    preloads: ClassVar[tuple[str, ...]] = ()
     judged: ClassVar[bool] = True
     incidental: ClassVar[frozenset[str]] = frozenset()  # Parameters that move no judged figure.
     sees_every_gpu: ClassVar[bool] = False  # Otherwise the child sees only those that it needs.
@@ -135,6 +136,10 @@ class Benchmark(BaseModel, ABC):
     ) -> Iterable["Benchmark"]:
         """Experiments that help to explain these figures of its own."""
         return ()
+
+    def times_tuned(self) -> int:
+        """How often its code has been made faster, with its baseline kept."""
+        return 0
 
     def by_former_method(self) -> "Benchmark | None":
         return None

@@ -119,10 +119,12 @@ def _run(job: Job) -> None:
     benchmark.measure(Meter(benchmark, job.context, job.began, save, announce))
 
 
-def main() -> None:
+def run_and_exit(file: Path, bell: int | None = None) -> None:
+    """In a fork, the bell has another number than in the supervisor."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # The supervisor asks where a hung benchmark stands.
-    job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
+    job = Job.model_validate_json(file.read_bytes())
+    job.bell = bell or job.bell
     code = 0
     try:
         _run(job)
@@ -141,4 +143,4 @@ if __name__ == "__main__":
     # Under its own name, so that workers which import this module see the same classes.
     from rlperf_core.harness import child
 
-    child.main()
+    child.run_and_exit(Path(sys.argv[1]))

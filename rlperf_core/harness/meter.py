@@ -2,18 +2,51 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from statistics import median
 
 from rlperf_core.hardware.load import LoadWatch
 from rlperf_core.hardware.nvml import link_of, nvml_handle
 from rlperf_core.harness.benchmark import Benchmark, Context, Preparation, require
-from rlperf_core.harness.sampling import Sampler, Sampling, Workload, interval
+from rlperf_core.harness.sampling import (
+    Prepared,
+    Sampler,
+    Sampling,
+    Workload,
+    interval,
+    stop_reason,
+)
 from rlperf_core.records.hardware import Link
-from rlperf_core.records.results import GPU, PART, BenchmarkResult, Curve, Measurement
+from rlperf_core.records.results import (
+    GPU,
+    PART,
+    BenchmarkResult,
+    Curve,
+    Measurement,
+    Sample,
+    StopReason,
+)
 
 # For the points of a sweep, which only show a curve's shape.
 PROBE = Sampling(warmup_seconds=0.1, block_seconds=0.08, min_seconds=0.4, max_seconds=0.4)
+
+
+@dataclass
+class _Turn:
+    sampler: Sampler
+    watch: LoadWatch
+    samples: list[Sample] = field(default_factory=list)
+
+    def take(self) -> None:
+        self.watch.begin()
+        self.samples.append(self.sampler.take())
+        self.watch.pause()
+
+    def stop_reason(self, policy: Sampling) -> StopReason | None:
+        seconds = sum(sample.seconds for sample in self.samples)
+        return stop_reason([sample.rate for sample in self.samples], seconds, policy)
 
 
 class Meter:
@@ -43,15 +76,52 @@ class Meter:
             conditions = watch.finish()
             if isinstance(prepared, Workload) and prepared.loads_link:
                 conditions.link = self._link_under_load(prepared)
-            # Rounding gives a figure that was read, and not timed, back as it was.
-            rates = [float(f"{sample.rate:.12g}") for sample in samples]
-            has_worked = prepared.is_score or median(rates) > 0
-            useful = prepared.useful() if isinstance(prepared, Workload) else 1
-            prepared.check()
-            require(all(map(math.isfinite, rates)) and has_worked, "no work was done")
+            figure = self._figure(case, prepared, samples, judged)
+            figure.stopped, figure.warmups = stopped, warmups
+            figure.window, figure.conditions = (start, end), conditions
             extras = prepared.extras()
+        self._keep(case, figure, extras)
+        return figure
+
+    def measure_by_turns(
+        self, preparations: Mapping[str, Preparation], unjudged: Collection[str] = ()
+    ) -> dict[str, Measurement]:
+        """For figures that are set against each other: a change in the machine hits all alike."""
+        policy, cpus = self._benchmark.sampling(self.context.sampling), self.context.hardware.cpu
+        with ExitStack() as stack:
+            cases = {case: stack.enter_context(each) for case, each in preparations.items()}
+            turns = [
+                _Turn(Sampler(each, policy), LoadWatch(cpus.allowed)) for each in cases.values()
+            ]
+            warmups = [turn.sampler.warm_up() for turn in turns]
+            start, order = self.begin_window(), turns
+            while not all(turn.stop_reason(policy) for turn in turns):
+                for turn in (order := order[::-1]):
+                    turn.take()
+            window, conditions = (start, self.now()), [turn.watch.finish() for turn in turns]
+            figures = {}
+            for at, (case, prepared) in enumerate(cases.items()):
+                figure = figures[case] = self._figure(
+                    case, prepared, turns[at].samples, case not in unjudged
+                )
+                figure.stopped, figure.warmups = turns[at].stop_reason(policy), warmups[at]
+                figure.window, figure.conditions = window, conditions[at]
+            extras = {case: prepared.extras() for case, prepared in cases.items()}
+        for case, figure in figures.items():
+            self._keep(case, figure, extras[case])
+        return figures
+
+    def _figure(
+        self, case: str, prepared: Prepared, samples: list[Sample], judged: bool
+    ) -> Measurement:
+        # Rounding gives a figure that was read, and not timed, back as it was.
+        rates = [float(f"{sample.rate:.12g}") for sample in samples]
+        useful = prepared.useful() if isinstance(prepared, Workload) else 1
+        prepared.check()
+        has_worked = prepared.is_score or median(rates) > 0
+        require(all(map(math.isfinite, rates)) and has_worked, "no work was done")
         low, high = interval(rates) if len(rates) > 1 else (None, None)
-        figure = Measurement(
+        return Measurement(
             value=median(rates),
             unit=self._benchmark.unit,
             labels=self._benchmark.figure_labels(case),
@@ -59,18 +129,17 @@ class Meter:
             lower_is_better=self._benchmark.lower_is_better,
             low=low,
             high=high,
-            stopped=stopped,
             samples=samples,
-            warmups=warmups,
-            window=(start, end),
             settings=prepared.settings,
-            conditions=conditions,
             formerly=median(rates) / useful if useful < 1 else None,
         )
-        self.add(case, figure)
-        for suffix, extra in extras.items():
-            self.add(f"{case}.{suffix}".lstrip("."), extra)
-        return figure
+
+    def _keep(
+        self, case: str, figure: Measurement, extras: Mapping[str, Measurement | Curve]
+    ) -> None:
+        self.add_all(
+            {case: figure} | {f"{case}.{s}".lstrip("."): each for s, each in extras.items()}
+        )
 
     def state(self, **facts: object) -> None:
         """Say what the workload is made of: `made_of`, `contents` or `profile`."""

@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -26,26 +27,31 @@ def _serve(member: Member, cpus: Collection[int] | None, pipe: Connection) -> No
         os.sched_setaffinity(0, cpus)
     with member() as workload:
         pipe.send(None)
-        while window := pipe.recv():
-            start, end = window
-            time.sleep(max(0.0, start - time.monotonic()))
-            steps = 0
-            while not steps or time.monotonic() < end:
-                workload.step()
-                steps += 1
-            pipe.send((steps * workload.work * workload.useful(), time.monotonic()))
-        workload.check()
-    pipe.send(None)
+        with suppress(EOFError):
+            while True:
+                if not (window := pipe.recv()):
+                    workload.check()
+                pipe.send(window and _work(workload, *window))
+
+
+def _work(workload: Workload, start: float, end: float) -> tuple[float, float]:
+    time.sleep(max(0.0, start - time.monotonic()))
+    steps = 0
+    while not steps or time.monotonic() < end:
+        workload.step()
+        steps += 1
+    return steps * workload.work * workload.useful(), time.monotonic()
 
 
 class _Group:
-    def __init__(self, workers: Workers) -> None:
-        self.workers = workers
-        self._began = time.monotonic()
+    """Some of the workers. The others wait meanwhile."""
+
+    def __init__(self, workers: Workers, who: slice, start_up: float) -> None:
+        self._workers, self._who, self._start_up = workers, who, start_up
         self._cpu = self._seconds = self._memory = 0.0
 
     def _processes(self) -> list[psutil.Process]:
-        return [psutil.Process(pid) for pid in self.workers.pids]
+        return [psutil.Process(pid) for pid in self._workers.pids[self._who]]
 
     def _cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes())
@@ -53,8 +59,8 @@ class _Group:
     def window(self, seconds: float) -> Sample:
         cpu = self._cpu_seconds()
         # The barrier: a start just far enough ahead for every worker to have heard of it.
-        start = time.monotonic() + 0.002 + 0.0002 * len(self.workers.pids)
-        work, ends = zip(*self.workers.ask((start, start + seconds)), strict=True)
+        start = time.monotonic() + 0.002 + 0.0002 * len(self._workers.pids[self._who])
+        work, ends = zip(*self._workers.ask((start, start + seconds), who=self._who), strict=True)
         self._cpu += self._cpu_seconds() - cpu
         self._seconds += max(ends) - start
         return Sample(work=sum(work), seconds=max(ends) - start)
@@ -62,11 +68,11 @@ class _Group:
     def check(self) -> None:
         # Proportional set size counts the pages that forked workers share once.
         self._memory = sum(process.memory_full_info().pss for process in self._processes())
-        self.workers.ask(None)
+        self._workers.ask(None, who=self._who)
 
     def extras(self) -> dict[str, Measurement | Curve]:
         return {
-            "total_seconds": Measurement(value=time.monotonic() - self._began, unit="s"),
+            "total_seconds": Measurement(value=self._start_up + self._seconds, unit="s"),
             "cpu_percent": Measurement(value=100 * self._cpu / self._seconds, unit="%"),
             "memory_mb": Measurement(value=self._memory / 1e6, unit="MB"),
         }
@@ -79,11 +85,21 @@ def process_group(
     settings: dict[str, int] | None = None,
 ) -> Iterator[Windowed]:
     """One process for each member. A window's rate is all their work over its whole length."""
+    with process_groups(members, [slice(None)], bindings) as [group]:
+        yield replace(group, settings=settings or {})
+
+
+@contextmanager
+def process_groups(
+    members: Sequence[Member],
+    groups: Sequence[slice],
+    bindings: Sequence[Collection[int]] | None = None,
+) -> Iterator[list[Windowed]]:
+    """Several groups out of the same processes, to take turns."""
     with Workers() as workers:
-        group = _Group(workers)
+        began = time.monotonic()
         for index, member in enumerate(members):
             workers.start(partial(_serve, member, bindings[index] if bindings else None))
         workers.replies()
-        yield Windowed(
-            window=group.window, check=group.check, extras=group.extras, settings=settings or {}
-        )
+        made = [_Group(workers, who, time.monotonic() - began) for who in groups]
+        yield [Windowed(window=each.window, check=each.check, extras=each.extras) for each in made]

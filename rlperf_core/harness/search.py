@@ -29,6 +29,15 @@ def duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> floa
     return median(turn(samplers[1]) / turn(samplers[0]) for _ in range(_ROUNDS))
 
 
+def rates_by_turns(workloads: Sequence[Workload | Windowed]) -> list[float]:
+    """For the points of a curve."""
+    samplers = [Sampler(workload, _TURN) for workload in workloads]
+    for sampler in samplers * 3:
+        sampler.warm_up()
+    rounds = [[sampler.take().rate for sampler in samplers] for _ in range(_ROUNDS)]
+    return [median(rates) for rates in zip(*rounds, strict=True)]
+
+
 def climb(
     start: S,
     moves: Sequence[Callable[[S], S | None]],

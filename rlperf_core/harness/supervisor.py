@@ -9,15 +9,17 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rlperf_core import environ
 from rlperf_core.hardware.telemetry import recording
-from rlperf_core.harness.benchmark import Benchmark, Context, DoesNotApply
+from rlperf_core.harness.benchmark import Benchmark, Context, DoesNotApply, UnusableDevice
 from rlperf_core.harness.child import Job
+from rlperf_core.harness.fork_server import ForkServer
 from rlperf_core.privacy import redact, redact_within, secrets_in
-from rlperf_core.processes import owned, python_module
+from rlperf_core.processes import Process, guarded, owned, python_module
 from rlperf_core.records.results import BenchmarkResult, Failure
 
 _LOG_END_BYTES = 100_000
@@ -59,20 +61,51 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
         key=benchmark.key(),
         kind=type(benchmark).__name__,
         corrected=benchmark.times_corrected,
-        tuned=benchmark.times_tuned,
+        tuned=benchmark.times_tuned(),
         gpu=benchmark.gpu,
         gpus=list(needed) if len(needed := benchmark.needed_gpus()) > 1 else [],
         threads=None if benchmark.threads is None else benchmark.thread_count(context),
     )
 
 
-def attempt(benchmark: Benchmark, context: Context, timeout: float) -> tuple[BenchmarkResult, str]:
+def preload(forks: ForkServer, benchmarks: Sequence[Benchmark]) -> None:
+    """Start importing what these benchmarks need."""
+    forkable = list(filter(_may_fork, benchmarks))
+    own = (type(benchmark).__module__ for benchmark in forkable)
+    if modules := [*(module for benchmark in forkable for module in benchmark.preloads), *own]:
+        forks.start(dict.fromkeys(modules), _controlled(threads=1, seed=0))
+
+
+def _may_fork(benchmark: Benchmark) -> bool:
+    """An interpreter takes its hash seed as it starts."""
+    return bool(benchmark.preloads) and benchmark.seed == 0
+
+
+def attempt(
+    benchmark: Benchmark, context: Context, timeout: float, forks: ForkServer | None = None
+) -> tuple[BenchmarkResult, str]:
     """The result, which keeps any figures that were finished before a failure, and the log."""
-    return attempt_together([benchmark], context, timeout)[0]
+    return attempt_together([benchmark], context, timeout, forks)[0]
 
 
 def attempt_together(
-    benchmarks: Sequence[Benchmark], context: Context, timeout: float
+    benchmarks: Sequence[Benchmark],
+    context: Context,
+    timeout: float,
+    forks: ForkServer | None = None,
+) -> list[tuple[BenchmarkResult, str]]:
+    if forks and forks.settle() and len(benchmarks) == 1 and _may_fork(benchmarks[0]):
+        with suppress(ConnectionError):
+            outcomes = _attempt(benchmarks, context, timeout, forks)
+            # That error is never retried, so only a fresh interpreter may give it.
+            if all(failure.kind != UnusableDevice.kind for failure in outcomes[0][0].failures):
+                return outcomes
+        forks.close()
+    return _attempt(benchmarks, context, timeout, None)
+
+
+def _attempt(
+    benchmarks: Sequence[Benchmark], context: Context, timeout: float, forks: ForkServer | None
 ) -> list[tuple[BenchmarkResult, str]]:
     context.scratch.mkdir(parents=True, exist_ok=True)
     with ExitStack() as folders:
@@ -84,7 +117,7 @@ def attempt_together(
             children = []
             for benchmark, scratch in zip(benchmarks, scratches, strict=True):
                 place = {"scratch": scratch, "companions": tuple(set(scratches) - {scratch})}
-                children.append(_Child(benchmark, context.model_copy(update=place), running))
+                children.append(_Child(benchmark, context.model_copy(update=place), running, forks))
             _wait_for(children, timeout)
         return [child.outcome(timeout) for child in children]
 
@@ -104,8 +137,10 @@ def _wait_for(children: "Sequence[_Child]", timeout: float) -> None:
 class _Child:
     """It runs, and is watched, until `stack` closes."""
 
-    def __init__(self, benchmark: Benchmark, context: Context, stack: ExitStack) -> None:
-        self.benchmark = benchmark
+    def __init__(
+        self, benchmark: Benchmark, context: Context, stack: ExitStack, forks: ForkServer | None
+    ) -> None:
+        self.benchmark, self._is_forked = benchmark, forks is not None
         gpus = list(filter(None, map(context.hardware.gpu, benchmark.needed_gpus())))
         self._recorder = stack.enter_context(recording(context.hardware.cpu.allowed, gpus))
         self.job = Job(
@@ -116,17 +151,20 @@ class _Child:
             bell=self._recorder.bell,
         )
         (file := context.scratch / "job.json").write_text(self.job.model_dump_json())
-        self._process = stack.enter_context(
-            owned(
-                python_module("rlperf_core.harness.child", file),
-                env=_environment(benchmark, context),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[self.job.bell],
-            )
-        )
-        assert self._process.stdout is not None
-        self._output = _Output(self._process.stdout)
+        environment, bell = _environment(benchmark, context), self.job.bell
+        ours, theirs = os.pipe()
+        self._output = _Output(os.fdopen(ours, "rb", buffering=0))
+        self._process: Process
+        try:
+            if forks:
+                start = partial(forks.fork, file, output=theirs, bell=bell)
+                self._process = stack.enter_context(guarded(start, environment))
+            else:
+                command = python_module("rlperf_core.harness.child", file)
+                pipes: dict[str, Any] = {"stdout": theirs, "stderr": theirs, "pass_fds": [bell]}
+                self._process = stack.enter_context(owned(command, env=environment, **pipes))
+        finally:
+            os.close(theirs)
         self._output.start()
         self._code: int | None = None
         self._interrupted = False
@@ -135,7 +173,8 @@ class _Child:
         try:
             self._code = self._process.wait(max(0.0, seconds))
         except subprocess.TimeoutExpired:
-            self._process.send_signal(signal.SIGUSR1)
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGUSR1)
             time.sleep(0.2)
 
     def interrupt(self) -> None:
@@ -147,7 +186,7 @@ class _Child:
         log = redact(self._output.text(), secrets)
         result = blank_result(self.benchmark, self.job.context)
         result.seconds = round(time.monotonic() - self._recorder.began, 2)
-        result.telemetry = self._recorder.telemetry
+        result.telemetry, result.forked = self._recorder.telemetry, self._is_forked
         if self.job.output.exists():
             produced = BenchmarkResult.model_validate_json(self.job.output.read_bytes())
             for part in ("measurements", "curves", "made_of", "contents", "profile"):
@@ -173,15 +212,19 @@ def _environment(benchmark: Benchmark, context: Context) -> dict[str, str]:
     if benchmark.keeps_environment:
         return environ.of_the_user()
     gpus = filter(None, map(context.hardware.gpu, benchmark.needed_gpus()))
-    environment = {name: value for name, value in os.environ.items() if name not in _DISTORTING}
+    environment = _controlled(benchmark.thread_count(context), benchmark.seed)
     if not benchmark.sees_every_gpu:
         # By UUID, because CUDA's numbering need not be NVML's.
         devices = ",".join(gpu.mig_uuid or gpu.uuid or str(gpu.index) for gpu in gpus)
         environment |= {"CUDA_VISIBLE_DEVICES": devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return environment
+
+
+def _controlled(threads: int, seed: int) -> dict[str, str]:
     return {
-        **environment,
-        **dict.fromkeys(THREAD_VARIABLES, str(benchmark.thread_count(context))),
-        "PYTHONHASHSEED": str(benchmark.seed),
+        **{name: value for name, value in os.environ.items() if name not in _DISTORTING},
+        **dict.fromkeys(THREAD_VARIABLES, str(threads)),
+        "PYTHONHASHSEED": str(seed),
         "PYTHONUNBUFFERED": "1",
     }
 

@@ -15,6 +15,7 @@ from rlperf_core.harness.supervisor import death
 from rlperf_core.records.results import Failure
 
 _GRACE = 2.0
+_ALL = slice(None)
 
 
 class Silent(Exception):
@@ -73,16 +74,16 @@ class Workers:
             sys.stdout.flush()
             os._exit(0)
 
-    def ask(self, message: object, seconds: float | None = None) -> list[Any]:
-        for pipe in self._pipes:
+    def ask(self, message: object, seconds: float | None = None, who: slice = _ALL) -> list[Any]:
+        for pipe in self._pipes[who]:
             with suppress(ConnectionError):  # `replies` says how it died.
                 pipe.send(message)
-        return self.replies(seconds)
+        return self.replies(seconds, who)
 
-    def replies(self, seconds: float | None = None) -> list[Any]:
+    def replies(self, seconds: float | None = None, who: slice = _ALL) -> list[Any]:
         """One from each, in the order in which they were started."""
         deadline = None if seconds is None else time.monotonic() + seconds
-        waiting, found = {pipe: at for at, pipe in enumerate(self._pipes)}, {}
+        waiting, found = {pipe: at for at, pipe in list(enumerate(self._pipes))[who]}, {}
         while waiting:
             ready = wait(waiting, None if deadline is None else deadline - time.monotonic())
             if not ready:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.judge import judge
+from rlperf_core.harness.fork_server import ForkServer
 from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
 from rlperf_core.records.judgement import Judgement
@@ -32,6 +33,7 @@ class Services:
     mlflow: Syncer
     progress: Progress
     publishes: bool  # `rlperf measure` does not.
+    forks: ForkServer = field(default_factory=ForkServer)
     problems: list[str] = field(default_factory=list)  # Services that could not do their work.
 
 

@@ -169,6 +169,7 @@ class BenchmarkResult(Model):
     gpus: list[int] = []  # For a benchmark that needs several.
     threads: int | None = None
     attempts: int = 0
+    forked: bool = False  # Rather than started in a fresh interpreter.
     interrupted: bool = False  # Ctrl-C ended it, and it kept what it had.
     failures: list[Failure] = []
     log: str | None = None

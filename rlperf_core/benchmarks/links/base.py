@@ -61,7 +61,7 @@ def exchange(workers: Workers, case: object, work: float, deadline: float) -> Wi
 
 
 class LinkBenchmark(Benchmark):
-    requires = ("torch",)
+    requires = preloads = ("torch",)
     incidental = frozenset({"gpus", "deadline"})
     setup_seconds = 12.0
     stage: Stage = "links"

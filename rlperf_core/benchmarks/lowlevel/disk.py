@@ -75,6 +75,7 @@ class Disk(Benchmark):
 
     figure_family = DiskSpeed
     setup_seconds = 1.5
+    preloads = ("mmap",)
     stage: Stage = "lowlevel"
     unit: str = "GB/s"
     direction: Literal["read", "write"] = "read"

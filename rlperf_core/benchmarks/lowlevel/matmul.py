@@ -79,7 +79,7 @@ class CpuProducts(LowLevel):
 class Matmul(Benchmark):
     """Square matrix products of random inputs, in each precision that the device has."""
 
-    requires = ("torch",)
+    requires = preloads = ("torch",)
     alone_on_gpu = True
     stage: Stage = "lowlevel"
     unit: str = "TFLOP/s"

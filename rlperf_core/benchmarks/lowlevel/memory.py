@@ -42,7 +42,7 @@ class GpuMemory(Benchmark):
     """A copy inside GPU memory, counting bytes read and bytes written as data sheets do."""
 
     figure_family = GpuBandwidth
-    requires = ("torch",)
+    requires = preloads = ("torch",)
     alone_on_gpu = True
     stage: Stage = "lowlevel"
     unit: str = "GB/s"
@@ -74,7 +74,7 @@ class HostMemory(Benchmark):
     """A one-thread copy between two buffers larger than the caches, counting bytes copied."""
 
     figure_family = HostBandwidth
-    requires = ("numpy",)
+    requires = preloads = ("numpy",)
     setup_seconds = 1.5
     stage: Stage = "lowlevel"
     unit: str = "GB/s"

@@ -22,6 +22,7 @@ class Transfer(Benchmark):
 
     figure_family = HostCopy
     requires: ClassVar[tuple[str, ...]] = ("torch",)
+    preloads = ("torch",)
     alone_on_gpu: ClassVar[bool] = True
     stage: Stage = "lowlevel"
     unit: str = "GB/s"

@@ -106,12 +106,14 @@ class ProcessScaling(Family):
         for label, sweep in curves.items():
             yield Paragraph(" ".join(describe(sweep, found)), f"{label}.")
             yield scaling_table(sweep)
-        if len(curves) == len(_CURVES):
-            plain, physics, batched = (sweep.rates[1] for sweep in curves.values())
-            yield Paragraph(
-                f"In one process, the batched population is {batched / plain:.1f}× the "
-                f"reference loop, and {batched / physics:.0%} of physics alone."
-            )
+        if "batched" in found:
+            one, gains = found["batched"].points[1], []
+            if "reference" in found:
+                gains.append(f"{one.value / found['reference'].rates[1]:.1f}× the reference loop")
+            if share := one.run.get(f"{one.result.name}.replayed.share"):
+                gains.append(f"{share.value:.0f}% of physics alone that replays its controls")
+            if gains:
+                yield Paragraph(f"In one process, the batched population is {listing(gains)}.")
         lines = [_speedup(label, sweep) for label, sweep in curves.items()]
         if lines and len(counts := lines[0].x) > 1:
             guides = [Line("ideal", counts, counts, is_guide=True)]

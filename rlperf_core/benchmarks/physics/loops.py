@@ -1,10 +1,12 @@
 """Three ways to step a simulation. Each runs in one process, and restarts when an episode ends."""
 
+import math
 from typing import TYPE_CHECKING
 
 import mujoco
 import numpy as np
 from mujoco.batch import Batch
+from mujoco.rollout import Rollout
 from numpy.typing import NDArray
 
 from rlperf_core.benchmarks.physics import scene
@@ -130,7 +132,8 @@ class BatchedLoop(Loop):
 
     def __init__(self, model: mujoco.MjModel, seed: int, size: int) -> None:
         self._batch = Batch(model, nsim=size, nthread=1)
-        self._ctrl = self._batch.bind("ctrl")
+        self.model, self.ctrl, self.qvel = model, self._batch.bind("ctrl"), self._batch.bind("qvel")
+        self.warmstart = self._batch.bind("qacc_warmstart")
         super().__init__(self._batch.bind("qpos"), self._batch.warning[..., 1], seed)
         self.population = scene.Population(size, self.rng)
         self.work, self._ages = size, np.zeros(size, dtype=np.intp)
@@ -159,5 +162,46 @@ class BatchedLoop(Loop):
         self.qpos[who] = self._start[who] = [scene.starting_positions(self.rng) for _ in who]
 
     def advance(self, who: Individuals | None = None) -> None:
-        self._ctrl[:] = self.population.act(scene.sense(self.qpos))
+        self.ctrl[:] = self.population.steer(self.qpos)
         self._batch.step(who)
+
+
+class Replay:
+    """Physics alone, in MuJoCo's own C loop, with the controls that a population gave.
+
+    It has the same contacts as the population, so it is the most that a faster policy could give.
+    """
+
+    _STEPS, _AT_ONCE = 50, 8
+
+    def __init__(self, population: BatchedLoop) -> None:
+        self._model, self._data = population.model, mujoco.MjData(population.model)
+        time = np.zeros((population.work, 1))
+        self._start = np.hstack((time, population.qpos, population.qvel))
+        self._warmstart, controls = population.warmstart.copy(), []
+        for _ in range(self._STEPS):
+            population.advance()
+            controls.append(population.ctrl.copy())
+        self._controls, self._end = np.stack(controls, axis=1), population.qpos.copy()
+        self._at_once = math.gcd(population.work, self._AT_ONCE)
+        self._states = np.empty((self._at_once, self._STEPS, self._start.shape[1]))
+        self._rollout, self._next = Rollout(nthread=0), 0
+        self.work = self._at_once * self._STEPS
+
+    def step(self) -> None:
+        self._last = who = slice(self._next, self._next + self._at_once)
+        self._rollout.rollout(
+            self._model,
+            self._data,
+            self._start[who],
+            self._controls[who],
+            initial_warmstart=self._warmstart[who],
+            state=self._states,
+        )
+        self._next = who.stop % len(self._start)
+
+    def check(self) -> None:
+        reached = self._states[:, -1, 1 : 1 + self._model.nq]
+        require(
+            np.allclose(reached, self._end[self._last]), "the replay left the population's path"
+        )

@@ -1,8 +1,8 @@
 """A single-threaded workload, measured in 1, 2, 4, … processes."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ from rlperf_core.benchmarks.own import OwnWorkloads
 from rlperf_core.benchmarks.physics.family import ProcessScaling
 from rlperf_core.harness.benchmark import Benchmark, Context, Preparation
 from rlperf_core.harness.meter import Meter
-from rlperf_core.harness.parallel import doubling, process_group
+from rlperf_core.harness.parallel import Member, doubling, process_group, process_groups
 from rlperf_core.harness.sampling import Sampling, Workload
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 
@@ -42,17 +42,27 @@ class Scaling(Benchmark):
         # A window must span several quota periods of 0.1 s, or throttling would fall between two.
         return default.model_copy(update={"block_seconds": 0.2, "warmup_seconds": 0.0})
 
+    def members(self, count: int, context: Context) -> list[Member]:
+        return [partial(self.member, self.seed + n, context) for n in range(count)]
+
+    def companions(self) -> Mapping[str, Member]:
+        """Work in one process that takes its turns with the curve's points, and is not judged."""
+        return {}
+
     def prepare(self, case: str, context: Context) -> Preparation:
-        seeds = range(self.seed, self.seed + int(case.removeprefix("p")))
-        return process_group([partial(self.member, seed, context) for seed in seeds])
+        return process_group(self.members(int(case.removeprefix("p")), context))
 
     def measure(self, meter: Meter) -> None:
-        points: list[Point] = []
-        for case in self.cases(meter.context):
-            count = int(case.removeprefix("p"))
-            rate = meter.measure(case, self.prepare(case, meter.context)).value
-            points.append(Point(x=count, y=rate))
-            speedup = rate / points[0].y
+        counts = {case: int(case.removeprefix("p")) for case in self.cases(meter.context)}
+        members, others = self.members(max(counts.values()), meter.context), self.companions()
+        groups = {case: slice(count) for case, count in counts.items()}
+        groups |= {case: slice(at, at + 1) for at, case in enumerate(others, len(members))}
+        with process_groups([*members, *others.values()], list(groups.values())) as ready:
+            cases = dict(zip(groups, map(nullcontext, ready), strict=True))
+            figures = meter.measure_by_turns(cases, unjudged=others)
+        for case, count in counts.items():
+            speedup = figures[case].value / figures["p1"].value
             meter.add(f"{case}.speedup", Measurement(value=speedup, unit="×"))
             meter.add(f"{case}.efficiency", Measurement(value=100 * speedup / count, unit="%"))
+        points = [Point(x=count, y=figures[case].value) for case, count in counts.items()]
         meter.add("scaling", Curve(x="processes", unit=self.unit, points=points))

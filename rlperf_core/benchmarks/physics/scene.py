@@ -1,5 +1,7 @@
 """Five robots and three pieces of food in a walled world, and what the robots sense."""
 
+from collections.abc import Iterable
+
 import mujoco
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ Array = NDArray[np.float64]
 ROBOTS, FOODS = 5, 3
 INPUTS, HIDDEN, OUTPUTS = 5, 3, 2
 EPISODE_STEPS = 1000
-_HALF_WORLD = 5.0
+HALF_WORLD = 5.0
 # Where in qpos the x, and the y, of each robot and then each piece of food are.
 _PLACES = np.r_[0 : 3 * ROBOTS : 3, 3 * ROBOTS : 3 * ROBOTS + 2 * FOODS : 2] + np.array([[0], [1]])
 
@@ -30,7 +32,7 @@ _FOOD = """
   <geom type="cylinder" size="0.5 0.17" mass="20"/>
 </body>"""
 _WALLS = "".join(
-    f'<geom type="plane" size="5 1 1" pos="{-_HALF_WORLD * x} {-_HALF_WORLD * y} 0" '
+    f'<geom type="plane" size="5 1 1" pos="{-HALF_WORLD * x} {-HALF_WORLD * y} 0" '
     f'zaxis="{x} {y} 0"/>'
     for x, y in ((1, 0), (-1, 0), (0, 1), (0, -1))
 )
@@ -69,7 +71,7 @@ def sense(qpos: Array) -> Array:
     offsets = places[:, :, None] - places[:, None, :ROBOTS]
     offsets *= 1 / (offsets[0] ** 2 + offsets[1] ** 2 + 0.25)
     food, robots = offsets[:, ROBOTS:].sum(axis=1), offsets[:, :ROBOTS].sum(axis=1)
-    x, y = np.stack((food, robots, places[:, :ROBOTS] / _HALF_WORLD), axis=1)
+    x, y = np.stack((food, robots, places[:, :ROBOTS] / HALF_WORLD), axis=1)
     cos, sin = np.cos(heading), np.sin(heading)
     ahead, left = x * cos + y * sin, y * cos - x * sin
     return np.stack((ahead[0], left[0], ahead[1], left[1], ahead[2])).T
@@ -84,9 +86,29 @@ class Population:
         self.second = rng.normal(size=(HIDDEN, OUTPUTS, size))
         self.second_bias = rng.normal(size=(OUTPUTS, 1, size))
 
-    def act(self, inputs: Array) -> Array:
-        """Wheel commands of shape (individuals, robots × 2)."""
-        hidden = np.einsum("irn,ihn->hrn", inputs.T, self.first) + self.first_bias
+    def steer(self, qpos: Array) -> Array:
+        """Wheel commands of shape (individuals, robots × 2), by `sense` and each network."""
+        joints = np.ascontiguousarray(qpos.T)  # Individuals go last, so inner loops are long.
+        x, y = joints[_PLACES]
+        across, up = x[:, None] - x[:ROBOTS], y[:, None] - y[:ROBOTS]
+        pull = np.square(across)
+        pull += np.square(up)
+        pull += 0.25
+        np.reciprocal(pull, out=pull)
+        across *= pull
+        up *= pull
+        heading = joints[2 : 3 * ROBOTS : 3]
+        cos, sin = np.cos(heading), np.sin(heading)
+        inputs = []
+        for bodies in (slice(ROBOTS, None), slice(ROBOTS)):
+            to_x, to_y = across[bodies].sum(axis=0), up[bodies].sum(axis=0)
+            inputs += [to_x * cos + to_y * sin, to_y * cos - to_x * sin]
+        inputs.append((x[:ROBOTS] * cos + y[:ROBOTS] * sin) / HALF_WORLD)
+        hidden = _layer(inputs, self.first, self.first_bias)
         hidden -= np.tanh(hidden)  # Tanhshrink
-        wheels: Array = np.tanh(np.einsum("hrn,hon->orn", hidden, self.second) + self.second_bias)
-        return wheels.T.reshape(len(inputs), -1)
+        wheels: Array = np.tanh(_layer(hidden, self.second, self.second_bias))
+        return wheels.T.reshape(len(qpos), -1)
+
+
+def _layer(inputs: Iterable[Array], weights: Array, bias: Array) -> Array:
+    return sum((each * weight[:, None] for each, weight in zip(inputs, weights, strict=True)), bias)

@@ -4,22 +4,25 @@ import hashlib
 import os
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, FilePath
 
 from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.physics.scaling import Scaling
-from rlperf_core.harness.benchmark import BadParameter, Context, Preparation
+from rlperf_core.harness.benchmark import BadParameter, Benchmark, Context
 from rlperf_core.harness.meter import Meter
+from rlperf_core.harness.parallel import Member
 from rlperf_core.harness.sampling import Workload
+from rlperf_core.records.results import Labels, Measurement
 
 if TYPE_CHECKING:
-    from rlperf_core.benchmarks.physics.loops import Loop
+    from rlperf_core.benchmarks.physics.loops import BatchedLoop, Loop
 
 
 class Simulation(Scaling):
@@ -39,6 +42,7 @@ class Reference(Simulation):
 
     curve = "reference"
     requires = ("mujoco", "torch")
+    preloads = ("torch",)
     setup_seconds = 4.0
 
     def loop(self, seed: int) -> "Loop":
@@ -68,16 +72,38 @@ class Batched(Simulation):
     setup_seconds = 4.0
     individuals: int = Field(256, ge=1)
 
-    def prepare(self, case: str, context: Context) -> Preparation:
+    def times_tuned(self) -> int:
+        return 1
+
+    def members(self, count: int, context: Context) -> list[Member]:
         self.loop(self.seed)  # Staggering takes seconds, so the workers fork from one population.
-        return super().prepare(case, context)
+        return super().members(count, context)
+
+    def companions(self) -> Mapping[str, Member]:
+        return {"replayed": self._replay}
+
+    @contextmanager
+    def _replay(self) -> Iterator[Workload]:
+        from rlperf_core.benchmarks.physics.loops import Replay
+
+        replay = Replay(_staggered_population(self.seed, self.individuals))
+        yield Workload(step=replay.step, work=replay.work, check=replay.check)
+
+    def figure_labels(self, case: str) -> Labels:
+        return {"replays": "batched"} if case == "replayed" else super().figure_labels(case)
+
+    def measure(self, meter: Meter) -> None:
+        super().measure(meter)
+        one, alone = (meter.result.measurements[f"{self.name}.{c}"] for c in ("p1", "replayed"))
+        share = median(a.rate / b.rate for a, b in zip(one.samples, alone.samples, strict=True))
+        meter.add("replayed.share", Measurement(value=100 * share, unit="%"))
 
     def loop(self, seed: int) -> "Loop":
         return _staggered_population(self.seed, self.individuals)
 
 
 @cache
-def _staggered_population(seed: int, individuals: int) -> "Loop":
+def _staggered_population(seed: int, individuals: int) -> "BatchedLoop":
     from rlperf_core.benchmarks.physics import loops, scene
 
     population = loops.BatchedLoop(scene.build(), seed, individuals)
@@ -85,10 +111,9 @@ def _staggered_population(seed: int, individuals: int) -> "Loop":
     return population
 
 
-class Mjcf(Simulation):
-    """Any MJCF model under random controls, from its first keyframe if it has one."""
+class OwnScene(Benchmark):
+    """A benchmark of a model of the user's. Its includes and meshes are part of it."""
 
-    incidental = Simulation.incidental | {"file"}
     file: FilePath
 
     def identity(self) -> dict[str, Any]:
@@ -114,6 +139,12 @@ class Mjcf(Simulation):
         except ValueError as error:
             detail = " ".join(str(error).split())
             raise BadParameter(f"MuJoCo cannot load {self.file}: {detail}") from error
+
+
+class Mjcf(OwnScene, Simulation):
+    """Any MJCF model under random controls, from its first keyframe if it has one."""
+
+    incidental = Simulation.incidental | {"file"}
 
     def loop(self, seed: int) -> "Loop":
         from rlperf_core.benchmarks.physics import loops

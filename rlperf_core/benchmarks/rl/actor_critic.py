@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.rl import LEARNER_MODULES
 from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.sampling import Workload
@@ -17,6 +18,7 @@ class ActorCritic(Benchmark):
     figure_family = Training
     alone_on_gpu = True
     requires = ("torch", "gymnasium")
+    preloads = LEARNER_MODULES
     setup_seconds = 5.0
     stage: Stage = "rl"
     rollout: int = Field(32, ge=1)

@@ -14,6 +14,7 @@ from pydantic import Field
 
 from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.own import OwnWorkloads
+from rlperf_core.benchmarks.rl import LEARNER_MODULES
 from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.meter import Meter
@@ -29,6 +30,7 @@ class Marl(Benchmark):
 
     variant: ClassVar[str] = "reference"
     requires = ("torch", "benchmarl")
+    preloads = LEARNER_MODULES
     incidental = frozenset({"iterations", "must_improve"})
     stage: Stage = "rl"
     algorithm: str = "mappo"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import Field
 
+from rlperf_core.benchmarks.rl import LEARNER_MODULES
 from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, Incorrect
 from rlperf_core.harness.sampling import Workload
@@ -25,6 +26,7 @@ class Reference(Benchmark):
     figure_family = Training
     alone_on_gpu = True
     requires = ("torch", "gymnasium")
+    preloads = LEARNER_MODULES
     setup_seconds = 5.0
     stage: Stage = "rl"
 
@@ -58,6 +60,7 @@ class Tuned(Benchmark):
     figure_family = Training
     alone_on_gpu = True
     requires = ("torch", "gymnasium")
+    preloads = LEARNER_MODULES
     incidental = frozenset({"seeds", "max_iterations"})
     setup_seconds = 20.0
     stage: Stage = "rl"
@@ -71,6 +74,9 @@ class Tuned(Benchmark):
 
     def figure_labels(self, case: str) -> Labels:
         return training_labels("ppo", "tuned", self.gpu)
+
+    def times_tuned(self) -> int:
+        return int(self.gpu is None)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:

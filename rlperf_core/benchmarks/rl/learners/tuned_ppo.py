@@ -4,12 +4,15 @@ The networks and the clipped objective are the reference's. An iteration has fix
 nothing back to the host, and keeps all lasting state in tensors that it updates in place.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rlperf_core.benchmarks.rl.learners.cartpole import MAX_STEPS, CartPoles
 from rlperf_core.benchmarks.rl.learners.common import tanh_network
+from rlperf_core.benchmarks.rl.learners.cpu_network import CpuNetwork
 
 # A long horizon halves the time to solve: a cart that drifts off the track takes 200 steps to go.
 GAMMA, LAMBDA, CLIP, MAX_GRADIENT_NORM = 0.995, 0.98, 0.2, 0.5
@@ -34,6 +37,9 @@ class TunedPpo:
         self.critic = tanh_network(1, last_gain=0.1).to(device)
         self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
         on_gpu = device.type == "cuda"
+        self._on_cpu = [] if on_gpu else [CpuNetwork(self.actor), CpuNetwork(self.critic)]
+        networks: Sequence[Callable[[Tensor], Tensor]] = self._on_cpu or (self.actor, self.critic)
+        self._logits, self._values = networks
         self._optimiser = torch.optim.Adam(
             self.parameters, lr=learning_rate, eps=1e-5, fused=True, capturable=on_gpu
         )
@@ -64,6 +70,11 @@ class TunedPpo:
             for tensor in state.values():
                 tensor.zero_()
         self.carts.reset()
+        self._weights_changed()
+
+    def _weights_changed(self) -> None:
+        for network in self._on_cpu:
+            network.fold()
 
     def iterate(self) -> None:
         if self._graph is None:
@@ -106,7 +117,7 @@ class TunedPpo:
         fresh = torch.empty(steps, 4, count, device=self.device).uniform_(-0.05, 0.05)
         for t in range(steps):
             seen[t] = carts.state.T
-            logits[t] = self.actor(seen[t])[:, 0]
+            logits[t] = self._logits(seen[t])[:, 0]
             pushes[t] = logits[t] > noise[t]
             fallen, timed_out = carts.advance(pushes[t])
             over = fallen | timed_out
@@ -114,7 +125,7 @@ class TunedPpo:
             carts.restart(over, fresh[t])
         seen[steps] = carts.state.T
 
-        values = torch.cat([self.critic(rows)[..., 0] for rows in seen.chunk(self._minibatches)])
+        values = torch.cat([self._values(rows)[..., 0] for rows in seen.chunk(self._minibatches)])
         # A time-out is no failure: the last state's own value stands in for what would follow.
         following = torch.where(ended.bool(), values[:-1] * (1 - fell), values[1:])
         advantages = REWARD + GAMMA * following - values[:-1]
@@ -130,11 +141,12 @@ class TunedPpo:
     def _update(self, rows: Tensor) -> None:
         seen = rows[:, :4].contiguous()
         sign, old_log_prob, advantage, target = rows[:, 4:].unbind(1)
-        ratio = (functional.logsigmoid(self.actor(seen)[:, 0] * sign) - old_log_prob).exp()
+        ratio = (functional.logsigmoid(self._logits(seen)[:, 0] * sign) - old_log_prob).exp()
         gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-        loss = functional.mse_loss(self.critic(seen)[:, 0], target) - gain.mean()
+        loss = functional.mse_loss(self._values(seen)[:, 0], target) - gain.mean()
         self._optimiser.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
         self._optimiser.step()
+        self._weights_changed()
         self.loss.copy_(loss.detach())

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlperf_core.benchmarks.physics import loops, scene
 from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
 from rlperf_core.benchmarks.rl.learners.reference_ppo import advantages_of
-from rlperf_core.benchmarks.rl.learners.tuned_ppo import TunedPpo
+from rlperf_core.benchmarks.rl.learners.tuned_ppo import MAX_GRADIENT_NORM, TunedPpo, loss_of
 from rlperf_core.harness.benchmark import Incorrect
 
 
@@ -129,3 +129,42 @@ def test_a_simulation_that_diverged_or_stood_still_is_refused(tmp_path, monkeypa
     loop.step()
     with pytest.raises(Incorrect, match="diverged"):
         loop.check()
+
+
+def test_networks_in_float32_give_the_same_controls():
+    exact, quick = (loops.BatchedLoop(scene.build(), 0, 8, kind) for kind in ("float64", "float32"))
+    exact.stagger()
+    controls = [each.population.steer(exact.qpos) for each in (exact, quick)]
+    np.testing.assert_allclose(*controls, atol=2e-5)
+    assert np.abs(controls[0]).max() > 0.5
+
+
+def test_replayed_physics_follows_the_population_or_is_refused():
+    population = loops.BatchedLoop(scene.build(), seed=0, size=8)
+    population.stagger()
+    replay = loops.Replay(population)
+    replay.step()
+    replay.check()
+    assert replay.work == 8 * 50
+    replay._controls *= -1
+    replay.step()
+    with pytest.raises(Incorrect, match="left the population's path"):
+        replay.check()
+
+
+@pytest.mark.parametrize("advantage", [0.01, 100])
+@pytest.mark.slow
+def test_the_cpu_learner_has_the_gradients_of_plain_tanh_networks(advantage):
+    torch.manual_seed(0)
+    learner = TunedPpo(torch.device("cpu"), 32, 16, 1, 2, 0.02)
+    rows = learner._collect().flatten(0, 1)
+    for _ in range(3):  # So that some ratios are clipped, and no bias is zero.
+        learner.iterate()
+    rows[:, 6] *= advantage
+    plain = [*learner.actor.parameters(), *learner.critic.parameters()]
+    loss = loss_of(learner.actor(rows[:, :4]), learner.critic(rows[:, :4]), rows)
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(plain, MAX_GRADIENT_NORM)
+    assert float(learner.differentiate(rows)) == pytest.approx(loss.item(), rel=1e-3, abs=1e-6)
+    expected = torch.cat([each.grad.flatten() for each in plain])
+    torch.testing.assert_close(learner.parameters[0].grad, expected, rtol=1e-3, atol=1e-5)

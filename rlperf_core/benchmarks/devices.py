@@ -37,7 +37,7 @@ def open_gpu(number: int, position: int, context: Context) -> torch.device:
 def mismatch(gpu: Gpu, version: str, built_for: str | None, error: Exception) -> str:
     """Why this torch cannot run on this GPU."""
     name = gpu.name or f"gpu{gpu.index}"
-    mend = "Install a matching torch, or keep the machine's own with RLPERF_KEEP_TORCH=1"
+    mend = "Install a matching torch. In a clone, delete .venv, and scripts/run picks one"
     if re.search(r"\b802\b|system not yet initialized", str(error)):
         return f"CUDA error 802: the GPUs' NVLink fabric is not ready. {FABRIC_MANAGER}"
     if built_for is None:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from uuid import UUID
 
 from rlperf_core.errors import RlperfError
@@ -40,6 +41,7 @@ def _under_prefect(run: Run) -> None:
         server.log_to_file(run.services.home)
         with suppress(RlperfError):  # The step that fetches the history says what is wrong.
             mlflow.wait(more_follows=True)
+        import_module("rlperf_core.reports.html")  # The server takes longest, so this is free.
         if wait:
             try:
                 wait()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rlperf_core import environ
+from rlperf_core import environ, quick_start
 from rlperf_core.home import Home
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
 
@@ -128,7 +128,8 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
         "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
     }
-    command = python_module("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
+    start = ("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
+    command = python_module(*start) if lasting else python_module(quick_start.__name__, *start)
     command += (
         ["--ui", "--scheduler"] if lasting else ["--no-ui", "--no-scheduler", "--no-late-runs"]
     )

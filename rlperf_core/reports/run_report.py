@@ -146,7 +146,7 @@ def _method(record: Record) -> Iterator[Block]:
         )
         return
     yield Paragraph(
-        "Each benchmark ran in a fresh process, was warmed up, and had its work checked. A "
+        "Each benchmark ran in a process of its own, was warmed up, and had its work checked. A "
         "figure is the median of its samples. Its interval is a 95% one for the median, or the "
         "range where there are under 9 samples. GB is 10⁹ bytes."
     )

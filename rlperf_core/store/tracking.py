@@ -19,6 +19,7 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel
 
+from rlperf_core import quick_start
 from rlperf_core.errors import RlperfError
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry, redact
@@ -101,7 +102,7 @@ class Syncer:
     def _start(self) -> _Worker:
         opt_out_of_telemetry()
         output = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command = python_module("rlperf_core.store.mlflow_sync", self._home.root)
+        command = python_module(quick_start.__name__, "rlperf_core.store.mlflow_sync", self._home.root)
         pipes: dict[str, Any] = {
             "stdin": subprocess.PIPE,
             "stdout": subprocess.PIPE,

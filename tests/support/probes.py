@@ -58,6 +58,7 @@ class Dial(Benchmark):
     """Reports whatever rate its script says."""
 
     setup_seconds = 0.5
+    preloads = ("json",)
     unit: str = "GB/s"
 
     def sampling(self, default):

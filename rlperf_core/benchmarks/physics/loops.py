@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch
 from mujoco.rollout import Rollout
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from rlperf_core.benchmarks.physics import scene
 from rlperf_core.harness.benchmark import require
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Individuals = NDArray[np.intp]
+_ALL = slice(None)
 
 _OVERFLOWED, _DIVERGED = (
     [int(getattr(mujoco.mjtWarning, f"mjWARN_{name}")) for name in names]
@@ -57,10 +58,11 @@ class Loop:
     def advance(self) -> None:
         raise NotImplementedError
 
-    def _require_stable(self) -> None:
+    def _require_stable(self, who: Individuals | slice = _ALL) -> None:
         # MuJoCo drops contacts, and restarts a diverged simulation, with only a warning.
-        require(not self._warnings[..., _OVERFLOWED].any(), OVERFLOW)
-        diverged = self._warnings[..., _DIVERGED].any() or not np.isfinite(self.qpos).all()
+        warnings = self._warnings[who]
+        require(not warnings[..., _OVERFLOWED].any(), OVERFLOW)
+        diverged = warnings[..., _DIVERGED].any() or not np.isfinite(self.qpos[who]).all()
         require(not diverged, DIVERGENCE)
 
     def check(self) -> None:
@@ -130,12 +132,12 @@ def torch_network(population: scene.Population, individual: int) -> "nn.Module":
 class BatchedLoop(Loop):
     """A whole population at once: one call for the physics, a few for all the networks."""
 
-    def __init__(self, model: mujoco.MjModel, seed: int, size: int) -> None:
+    def __init__(self, model: mujoco.MjModel, seed: int, size: int, dtype: DTypeLike = np.float64) -> None:
         self._batch = Batch(model, nsim=size, nthread=1)
         self.model, self.ctrl, self.qvel = model, self._batch.bind("ctrl"), self._batch.bind("qvel")
         self.warmstart = self._batch.bind("qacc_warmstart")
         super().__init__(self._batch.bind("qpos"), self._batch.warning[..., 1], seed)
-        self.population = scene.Population(size, self.rng)
+        self.population = scene.Population(size, self.rng, dtype)
         self.work, self._ages = size, np.zeros(size, dtype=np.intp)
 
     def stagger(self) -> None:
@@ -151,7 +153,7 @@ class BatchedLoop(Loop):
 
     def step(self) -> None:
         if (ended := np.flatnonzero(self._ages % scene.EPISODE_STEPS == 0)).size:
-            self._require_stable()
+            self._require_stable(ended)
             self.restart(ended)
         self.advance()
         self._ages += 1

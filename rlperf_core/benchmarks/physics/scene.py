@@ -1,10 +1,8 @@
 """Five robots and three pieces of food in a walled world, and what the robots sense."""
 
-from collections.abc import Iterable
-
 import mujoco
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[np.float64]
 
@@ -14,6 +12,8 @@ EPISODE_STEPS = 1000
 HALF_WORLD = 5.0
 # Where in qpos the x, and the y, of each robot and then each piece of food are.
 _PLACES = np.r_[0 : 3 * ROBOTS : 3, 3 * ROBOTS : 3 * ROBOTS + 2 * FOODS : 2] + np.array([[0], [1]])
+_SENSED = np.r_[_PLACES.ravel(), 2 : 3 * ROBOTS : 3]  # And then each robot's heading.
+_GRID = (np.array(np.divmod(np.arange(25), 5)) - 2) * 1.8
 
 # Bodies slide and turn in the plane. A wheel is a force at the robot's side, and the joints'
 # damping stands for the ground's drag.
@@ -38,8 +38,7 @@ _WALLS = "".join(
 )
 
 
-def build() -> mujoco.MjModel:
-    return mujoco.MjModel.from_xml_string(f"""
+XML = f"""
 <mujoco>
   <option timestep="0.01"/>
   <worldbody>
@@ -47,15 +46,19 @@ def build() -> mujoco.MjModel:
     {"".join(map(_ROBOT.format, range(ROBOTS)))}{_FOOD * FOODS}
   </worldbody>
   <actuator>{"".join(map(_WHEELS.format, range(ROBOTS)))}</actuator>
-</mujoco>""")
+</mujoco>"""
+
+
+def build() -> mujoco.MjModel:
+    return mujoco.MjModel.from_xml_string(XML)
 
 
 def starting_positions(rng: np.random.Generator) -> Array:
     """Bodies at random places on a grid that is wide enough to keep them apart."""
-    cells = rng.choice(25, ROBOTS + FOODS, replace=False)
-    places = (np.stack(np.divmod(cells, 5), axis=1) - 2) * 1.8
-    robots = np.column_stack((places[:ROBOTS], rng.uniform(-np.pi, np.pi, ROBOTS)))
-    return np.concatenate((robots.ravel(), places[ROBOTS:].ravel()))
+    qpos = np.empty(len(_SENSED))
+    qpos[_PLACES] = _GRID[:, rng.choice(25, ROBOTS + FOODS, replace=False)]
+    qpos[_SENSED[-ROBOTS:]] = rng.uniform(-np.pi, np.pi, ROBOTS)
+    return qpos
 
 
 def sense(qpos: Array) -> Array:
@@ -80,35 +83,43 @@ def sense(qpos: Array) -> Array:
 class Population:
     """One 5→3→2 network for each individual; an individual's five robots share it."""
 
-    def __init__(self, size: int, rng: np.random.Generator) -> None:
+    def __init__(self, size: int, rng: np.random.Generator, dtype: DTypeLike = np.float64) -> None:
         self.first = rng.normal(size=(INPUTS, HIDDEN, size))
         self.first_bias = rng.normal(size=(HIDDEN, 1, size))
         self.second = rng.normal(size=(HIDDEN, OUTPUTS, size))
         self.second_bias = rng.normal(size=(OUTPUTS, 1, size))
+        # The order in which `steer` has the inputs: all that is ahead, then all that is left.
+        first = self.first[[0, 2, 4, 1, 3]] / np.reshape([1, 1, HALF_WORLD, 1, 1], (-1, 1, 1))
+        layers = (first, self.first_bias, self.second, self.second_bias)
+        self._layers = [each.astype(dtype) for each in layers]
+        self._offsets = np.empty((2, ROBOTS + FOODS, ROBOTS, size), dtype)
+        self._pull = np.empty((ROBOTS + FOODS, ROBOTS, size), dtype)
+        self._towards, self._seen = np.empty((2, 2, 3, ROBOTS, size), dtype)
 
     def steer(self, qpos: Array) -> Array:
-        """Wheel commands of shape (individuals, robots × 2), by `sense` and each network."""
-        joints = np.ascontiguousarray(qpos.T)  # Individuals go last, so inner loops are long.
-        x, y = joints[_PLACES]
-        across, up = x[:, None] - x[:ROBOTS], y[:, None] - y[:ROBOTS]
-        pull = np.square(across)
-        pull += np.square(up)
+        """Wheel commands of shape (individuals, robots × 2), by `sense` and each network.
+
+        Individuals go last, so that inner loops are long. Buffers are reused, since fresh ones
+        would push the physics out of the cache.
+        """
+        offsets, pull, towards, seen = self._offsets, self._pull, self._towards, self._seen
+        joints = qpos.T[_SENSED].astype(pull.dtype, order="C")
+        places, heading = joints[:-ROBOTS].reshape(2, ROBOTS + FOODS, -1), joints[-ROBOTS:]
+        np.subtract(places[:, :, None], places[:, None, :ROBOTS], out=offsets)
+        np.einsum("cbrn,cbrn->brn", offsets, offsets, out=pull)
         pull += 0.25
         np.reciprocal(pull, out=pull)
-        across *= pull
-        up *= pull
-        heading = joints[2 : 3 * ROBOTS : 3]
-        cos, sin = np.cos(heading), np.sin(heading)
-        inputs = []
-        for bodies in (slice(ROBOTS, None), slice(ROBOTS)):
-            to_x, to_y = across[bodies].sum(axis=0), up[bodies].sum(axis=0)
-            inputs += [to_x * cos + to_y * sin, to_y * cos - to_x * sin]
-        inputs.append((x[:ROBOTS] * cos + y[:ROBOTS] * sin) / HALF_WORLD)
-        hidden = _layer(inputs, self.first, self.first_bias)
+        for at, bodies in enumerate((slice(ROBOTS, None), slice(ROBOTS))):
+            np.einsum("cbrn,brn->crn", offsets[:, bodies], pull[bodies], out=towards[:, at])
+        towards[:, 2] = places[:, :ROBOTS]
+        np.multiply(towards, np.cos(heading), out=seen)
+        towards *= np.sin(heading)
+        seen[0] += towards[1]
+        seen[1] -= towards[0]
+        first, first_bias, second, second_bias = self._layers
+        hidden = np.einsum("irn,ihn->hrn", seen.reshape(6, ROBOTS, -1)[:INPUTS], first)
+        hidden += first_bias
         hidden -= np.tanh(hidden)  # Tanhshrink
-        wheels: Array = np.tanh(_layer(hidden, self.second, self.second_bias))
-        return wheels.T.reshape(len(qpos), -1)
-
-
-def _layer(inputs: Iterable[Array], weights: Array, bias: Array) -> Array:
-    return sum((each * weight[:, None] for each, weight in zip(inputs, weights, strict=True)), bias)
+        wheels: Array = np.einsum("hrn,hon->orn", hidden, second)
+        wheels += second_bias
+        return np.tanh(wheels, out=wheels).T.reshape(len(qpos), -1)

@@ -106,7 +106,7 @@ class Batched(Simulation):
 def _staggered_population(seed: int, individuals: int) -> "BatchedLoop":
     from rlperf_core.benchmarks.physics import loops, scene
 
-    population = loops.BatchedLoop(scene.build(), seed, individuals)
+    population = loops.BatchedLoop(scene.build(), seed, individuals, "float32")
     population.stagger()
     return population
 

@@ -5,8 +5,6 @@ the biases are folded into the weights, so a layer is one product and one sigmoi
 in buffers that stay in the cache, with a column for each sample and a last row of ones.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +17,7 @@ def _after_sigmoid(weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _unfolded(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    return 2 * gradient[:, :-1] - gradient[:, -1:], gradient[:, -1].clone()
+    return 2 * gradient[:, :-1] - gradient[:, -1:], gradient[:, -1]
 
 
 class _Buffers:
@@ -29,7 +27,7 @@ class _Buffers:
 
 
 class CpuNetwork:
-    """Over a `tanh_network` with one output. A backward pass must follow its own forward pass."""
+    """Over a `tanh_network` with one output. `gradients` must follow its own forward pass."""
 
     def __init__(self, network: nn.Sequential) -> None:
         self._parameters = list(network.parameters())
@@ -45,9 +43,6 @@ class CpuNetwork:
         self._last = _after_sigmoid(weight3, bias3)
 
     def __call__(self, seen: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            tracked: Tensor = _Tracked.apply(self, seen, *self._parameters)  # type: ignore[no-untyped-call]
-            return tracked
         rows = seen.reshape(-1, seen.shape[-1])
         if len(rows) not in self._buffers:
             self._buffers[len(rows)] = _Buffers(rows.shape[1], len(self._first), len(rows))
@@ -67,16 +62,4 @@ class CpuNetwork:
         of_second = torch.mm(second, now.first.T).mul_(2 * scale)
         _through_sigmoid((self._second[:, :-1] * scale).T @ second, first, grad_input=first)
         of_first = 2 * torch.mm(now.seen, first.T).T
-        into_first = (of_first[:, :-1].contiguous(), of_first[:, -1].clone())
-        return (*into_first, *_unfolded(of_second), *_unfolded(of_last))
-
-
-class _Tracked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, network: CpuNetwork, seen: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.network = network
-        return network(seen)
-
-    @staticmethod
-    def backward(ctx: Any, *of_output: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, *ctx.network.gradients(*of_output))
+        return (of_first[:, :-1], of_first[:, -1], *_unfolded(of_second), *_unfolded(of_last))

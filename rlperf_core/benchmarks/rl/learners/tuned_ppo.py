@@ -40,6 +40,10 @@ class TunedPpo:
         self._on_cpu = [] if on_gpu else [CpuNetwork(self.actor), CpuNetwork(self.critic)]
         networks: Sequence[Callable[[Tensor], Tensor]] = self._on_cpu or (self.actor, self.critic)
         self._logits, self._values = networks
+        if not on_gpu:  # As one vector, they cost the optimiser one call and not twelve.
+            joined = nn.utils.parameters_to_vector(self.parameters).detach()
+            nn.utils.vector_to_parameters(joined, self.parameters)
+            self.parameters = [nn.Parameter(joined)]
         self._optimiser = torch.optim.Adam(
             self.parameters, lr=learning_rate, eps=1e-5, fused=True, capturable=on_gpu
         )
@@ -139,14 +143,40 @@ class TunedPpo:
         return torch.cat((seen[:-1], torch.stack(columns, dim=-1)), dim=-1)
 
     def _update(self, rows: Tensor) -> None:
-        seen = rows[:, :4].contiguous()
-        sign, old_log_prob, advantage, target = rows[:, 4:].unbind(1)
-        ratio = (functional.logsigmoid(self._logits(seen)[:, 0] * sign) - old_log_prob).exp()
-        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-        loss = functional.mse_loss(self._values(seen)[:, 0], target) - gain.mean()
-        self._optimiser.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+        loss = self.differentiate(rows)
         self._optimiser.step()
         self._weights_changed()
         self.loss.copy_(loss.detach())
+
+    def differentiate(self, rows: Tensor) -> Tensor:
+        """Give `parameters` the clipped gradients of the loss, and return the loss."""
+        if not self._on_cpu:
+            seen = rows[:, :4].contiguous()
+            loss = loss_of(self.actor(seen), self.critic(seen), rows)
+            self._optimiser.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
+            return loss
+        parts, loss = [], torch.zeros(())
+        # One network at a time, while its activations are still in the cache.
+        for network, term in zip(self._on_cpu, (_actor_loss, _critic_loss), strict=True):
+            output = network(rows[:, :4]).requires_grad_()
+            parts += network.gradients(*torch.autograd.grad(own := term(output, rows), output))
+            loss += own.detach()
+        joined = torch.cat([part.flatten() for part in parts])
+        self.parameters[0].grad = joined * (MAX_GRADIENT_NORM / (joined.norm() + 1e-6)).clamp(max=1)
+        return loss
+
+
+def _actor_loss(logits: Tensor, rows: Tensor) -> Tensor:
+    sign, old_log_prob, advantage = rows[:, 4:7].T.contiguous()
+    ratio = (functional.logsigmoid(logits.view(-1) * sign) - old_log_prob).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()
+
+
+def _critic_loss(values: Tensor, rows: Tensor) -> Tensor:
+    return functional.mse_loss(values.view(-1), rows[:, 7])
+
+
+def loss_of(logits: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+    return _actor_loss(logits, rows) + _critic_loss(values, rows)

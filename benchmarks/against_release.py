@@ -104,7 +104,9 @@ def ppo(rounds: int, sides: Environments) -> None:
 
         ask(["rate"] * 3)
         seconds = ask(["rate"] * 30 * rounds)
-        gain = median(old / new for old, new in zip(seconds["release"], seconds["now"], strict=True))
+        gain = median(
+            old / new for old, new in zip(seconds["release"], seconds["now"], strict=True)
+        )
         print(f"Tuned PPO is {gain:.2f}× the release.")
         for name, solved in ask([str(seed) for seed in range(5)]).items():
             print(f"{name}: solved 5 of 5 seeds, in a median of {median(solved):.2f} s")

@@ -1,6 +1,6 @@
 """Whether a figure from a forked child equals one from a fresh interpreter.
 
-    python benchmarks/forked.py [--pairs 8] [BENCHMARK ...]
+python benchmarks/forked.py [--pairs 8] [BENCHMARK ...]
 """
 
 import argparse

@@ -41,7 +41,12 @@ def main() -> None:
     spec, states = mujoco.MjSpec.from_string(scene.XML), robots.states(steered=False)
     for qpos, ctrl in zip(states.qpos, states.ctrl, strict=True):
         spec.add_key(qpos=qpos, ctrl=ctrl)
-    flags = [f"--nworld={options.worlds}", f"--nstep={worlds.SPAN}", "--nconmax=48", "--format=json"]
+    flags = [
+        f"--nworld={options.worlds}",
+        f"--nstep={worlds.SPAN}",
+        "--nconmax=48",
+        "--format=json",
+    ]
     pairs = []
     with tempfile.NamedTemporaryFile(suffix=".xml") as file:
         Path(file.name).write_text(spec.to_xml())

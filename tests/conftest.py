@@ -71,3 +71,9 @@ def data():
     if not (folder := os.environ.get("RLPERF_TEST_DATA")):
         pytest.skip("RLPERF_TEST_DATA names no folder of captured files")
     return Path(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers end together."""
+    longest = ("test_serve.py", "test_service_faults.py", "test_fleet.py", "test_workloads.py")
+    items.sort(key=lambda item: item.path.name not in longest)

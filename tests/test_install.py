@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 
+import pip_sources
+from torch_builds import Gpus, choose
+
 SCRIPTS = Path(__file__).parent.parent / "scripts"
-sys.path.insert(0, str(SCRIPTS))
-
-import pip_sources  # noqa: E402
-from torch_builds import Gpus, choose  # noqa: E402
-
 PYPI = ["2.14.1", "2.13.0", "2.10.0", "2.8.0", "2.7.1", "2.6.0"]
 TORCH = "class ones:\n    __init__ = lambda s, *a, **k: None\n    sum = item = lambda s: s\n"
 BACKEND = """import pathlib, shutil
@@ -63,7 +61,9 @@ def wheel(folder, name, version, files=(), requires=()):
     }
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
         for path, text in files.items():
-            archive.writestr(path, text)
+            member = zipfile.ZipInfo(path)
+            member.external_attr = 0o100755 << 16
+            archive.writestr(member, text)
         archive.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in files))
 
 
@@ -77,9 +77,8 @@ class Clone:
             wheel(self.wheels, "torch", version, {"torch.py": TORCH})
         wheel(self.wheels, "pip", "1")
         if has_uv:
-            launcher = f'#!python\nimport os, sys\nos.execv("{has_uv}", sys.argv)'
-            entry = {"uv-0.13.dist-info/entry_points.txt": "[console_scripts]\nuv = uv:main"}
-            wheel(self.wheels, "uv", "0.13", {"uv.py": launcher, **entry})
+            launcher = f'#!/bin/sh\nexec "{has_uv}" "$@"\n'
+            wheel(self.wheels, "uv", "0.13", {"uv-0.13.data/scripts/uv": launcher})
         entry = {"rlperf-1.dist-info/entry_points.txt": "[console_scripts]\nrlperf = os:getpid"}
         wheel(self.root, "rlperf", "1", entry, ["torch>=2.7"])
         (self.root / "backend.py").write_text(BACKEND)

@@ -102,7 +102,9 @@ class Syncer:
     def _start(self) -> _Worker:
         opt_out_of_telemetry()
         output = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command = python_module(quick_start.__name__, "rlperf_core.store.mlflow_sync", self._home.root)
+        command = python_module(
+            quick_start.__name__, "rlperf_core.store.mlflow_sync", self._home.root
+        )
         pipes: dict[str, Any] = {
             "stdin": subprocess.PIPE,
             "stdout": subprocess.PIPE,

@@ -132,7 +132,9 @@ def torch_network(population: scene.Population, individual: int) -> "nn.Module":
 class BatchedLoop(Loop):
     """A whole population at once: one call for the physics, a few for all the networks."""
 
-    def __init__(self, model: mujoco.MjModel, seed: int, size: int, dtype: DTypeLike = np.float64) -> None:
+    def __init__(
+        self, model: mujoco.MjModel, seed: int, size: int, dtype: DTypeLike = np.float64
+    ) -> None:
         self._batch = Batch(model, nsim=size, nthread=1)
         self.model, self.ctrl, self.qvel = model, self._batch.bind("ctrl"), self._batch.bind("qvel")
         self.warmstart = self._batch.bind("qacc_warmstart")

@@ -1,79 +1,86 @@
-"""How rlperf copes with 2,000 stored runs, a 2,000-row table and 1,000 machines.
+"""How rlperf's commands grow from 2,000 stored runs to 20,000, on 100 machines.
 
     python benchmarks/many_runs.py
 
-Everything is simulated, with 100 judged metrics of 20 samples each.
+The runs are simulated, with 100 judged metrics each. Every command is a whole process, timed by
+turns on the two homes, and the figure is the median of five.
 """
 
 import random
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from statistics import median
 
-from rich.console import Console
-
-from rlperf_core.analysis.baseline import History
-from rlperf_core.analysis.fleet import Member, mark_outliers
 from rlperf_core.analysis.judge import Policy, judge
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.home import Home
 from rlperf_core.processes import python_module
-from rlperf_core.records.results import BenchmarkResult, Measurement, Sample
+from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Record, now
-from rlperf_core.reports.fleet import fleet_report
-from rlperf_core.reports.terminal import show
-from rlperf_core.store.local import Records
+from rlperf_core.records.summary import Summary
+from rlperf_core.store.local import RECORD, SUMMARY, Records
+from rlperf_core.store.past import history_of
 
-RUNS, METRICS, MACHINES = 2000, 100, 1000
-
-
-@contextmanager
-def timed(label: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    print(f"{label:<32}{time.perf_counter() - start:.2f} s", flush=True)
+SIZES, MACHINES, METRICS, TURNS = (2000, 20_000), 100, 100, 5
 
 
-def simulated(rng: random.Random, hours_ago: int) -> Record:
-    when, samples = now() - timedelta(hours=hours_ago), [Sample(work=1, seconds=1)] * 20
-    record = Record(machine="m", started=when, finished=when, verdict="pass")
+def simulated(rng: random.Random, machine: str, hours_ago: int) -> Record:
+    when = now() - timedelta(hours=hours_ago)
+    record = Record(machine=machine, started=when, finished=when, verdict="pass")
     figures = {
-        f"b.m{n}": Measurement(value=rng.gauss(100, 1), unit="GB/s", judged=True, samples=samples)
+        f"b.m{n}": Measurement(value=rng.gauss(100, 1), unit="GB/s", judged=True)
         for n in range(METRICS)
     }
     record.add(BenchmarkResult(name="b", status="ok", measurements=figures))
     return record
 
 
+def fill(homes: dict[int, Home]) -> str:
+    """As `Records.save` does, without waiting for the disk. Returns an id that all homes have."""
+    rng = random.Random(0)
+    for number in range(max(SIZES)):
+        record = simulated(rng, f"node-{number % MACHINES}", number // MACHINES)
+        record.id = f"{rng.getrandbits(48):012x}"
+        text, summary = record.model_dump_json(), Summary.of(record)
+        summary.record_bytes = len(text.encode())
+        for home in (home for size, home in homes.items() if number < size):
+            (folder := home.records / record.id).mkdir(parents=True)
+            (folder / RECORD).write_text(text)
+            (folder / SUMMARY).write_text(summary.model_dump_json())
+    return Records(homes[min(SIZES)]).rows()[0].id
+
+
+def judge_one(home: Path) -> None:
+    latest = simulated(random.Random(1), "node-7", 0)
+    judgement = judge(latest, history_of(Records(Home(home)), latest.machine), Policy(identify))
+    assert all(metric.baseline for metric in judgement.metrics.values())
+
+
+def seconds(command: list[str], home: Home) -> float:
+    start = time.perf_counter()
+    subprocess.run([*command, "--home", str(home.root)], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
 def main() -> None:
-    rng, policy = random.Random(0), Policy(identify)
     with tempfile.TemporaryDirectory() as folder:
-        records, members = Records(Home(Path(folder))), []
-        for number in range(RUNS):
-            records.save(record := simulated(rng, RUNS - number))
-            members.append(Member.of(policy.figures(record), ""))
-        latest = simulated(rng, 0)
-        with timed("judging, with reading the home"):
-            judge(latest, History(records.summaries(), "m"), policy)
-        table = f"{folder}/runs.csv"
-        for command in (
-            "runs",
-            "history b.m0",
-            f"compare {record.id[:6]} latest",
-            f"export {table}",
-            f"check {table}",
-        ):
-            with timed(f"rlperf {command.split()[0]}"):
-                arguments = python_module("rlperf_core", *command.split(), "--home", folder)
-                subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
-    with timed("fleet outliers and table"):
-        mark_outliers(members[:MACHINES], policy)
-        show(fleet_report(members[:MACHINES]), Console(quiet=True))
+        homes = {size: Home(Path(folder, str(size))) for size in SIZES}
+        prefix = fill(homes)[:8]
+        lines = ("runs", f"show {prefix}", "compare node-3 latest", "machines")
+        commands = {line.split()[0]: python_module("rlperf_core", *line.split()) for line in lines}
+        commands["judging"] = [sys.executable, __file__]
+        print(
+            f"making the index of {max(SIZES):,}: {seconds(commands['runs'], homes[max(SIZES)]):.1f} s"
+        )
+        for name, command in commands.items():
+            turns = [[seconds(command, home) for home in homes.values()] for _ in range(TURNS)]
+            small, large = map(median, zip(*turns, strict=True))
+            print(f"{name:<10}{small:.2f} s, then {large:.2f} s: {large / small:.2f}×", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    judge_one(Path(sys.argv[2])) if sys.argv[1:2] == ["--home"] else main()

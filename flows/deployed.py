@@ -1,6 +1,7 @@
 """The flows that deployments start. The machine's environment names the home and the config."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,12 +20,24 @@ from rlperf_core.errors import UsageError
 from rlperf_core.flows.suite import pipeline
 from rlperf_core.home import Home
 from rlperf_core.orchestration import api
-from rlperf_core.orchestration.requests import RESULT_ARTIFACT, Glob, Reason, Request
+from rlperf_core.orchestration.requests import (
+    MAX_REASON,
+    RESULT_ARTIFACT,
+    Glob,
+    Reason,
+    Request,
+    run_name,
+)
 from rlperf_core.pipeline import watch
 from rlperf_core.pipeline.session import open_run, this_machine
+from rlperf_core.privacy import redact
 from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import now
 from rlperf_core.reports.verdict import headline
+from rlperf_core.tasks.outputs import hide_traceback_of_verdict
+
+# A run whose reason would be cut off keeps its own turn, unless it is one of a flood.
+_MOST_REASONS = 5
 
 
 class _LogProgress:
@@ -45,51 +58,67 @@ def _this_run() -> FlowRun:
     return context.flow_run
 
 
-def _absorb_waiting() -> list[FlowRun]:
+def _asked_by(parameters: dict[str, Any]) -> Request:
+    """An event's payload comes as `request`. The fields beside it are for people, and win."""
+    fields = {key: parameters[key] for key in Request.model_fields if parameters.get(key)}
+    payload = parameters.get("request") or {}
+    if not isinstance(payload, dict):
+        raise UsageError("payload: it should be an object.")
+    return validated(Request, payload | fields, "payload")
+
+
+def _with_waiting(asked: Request) -> Request:
     """Take over the due runs that ask for the same as this one: a burst, or missed schedules."""
-
-    def wish(run: FlowRun) -> object:
-        asked = run.parameters.get("request", run.parameters)
-        return (
-            (asked.get("profile"), asked.get("only") or []) if isinstance(asked, dict) else run.id
-        )
-
-    ours, absorbed = _this_run(), []
+    ours, reasons = _this_run(), [asked.reason]
     if ours.deployment_id is None:
-        return []
+        return asked
     with get_client(sync_client=True) as client:
-        for other in api.runs_of(client, [ours.deployment_id], ["SCHEDULED"]):
-            due = other.expected_start_time and other.expected_start_time <= now() + timedelta(
-                seconds=1
-            )
-            if due and other.work_queue_id == ours.work_queue_id and wish(other) == wish(ours):
-                client.set_flow_run_state(
-                    other.id, Cancelled(name=api.MERGED, message=str(ours.id)), force=True
-                )
-                absorbed.append(other)
-    return absorbed
+        for other in reversed(api.runs_of(client, [ours.deployment_id], ["SCHEDULED"])):
+            soon = now() + timedelta(seconds=1)
+            is_due = other.expected_start_time and other.expected_start_time <= soon
+            if not is_due or other.work_queue_id != ours.work_queue_id:
+                continue
+            with suppress(UsageError):  # It is rejected in its own turn.
+                theirs, wish = _asked_by(other.parameters), _asked_by(ours.parameters)
+                together = "; ".join(dict.fromkeys([*reasons, theirs.reason]))
+                fits = len(together) <= MAX_REASON or len(reasons) > _MOST_REASONS
+                if fits and (theirs.profile, theirs.only) == (wish.profile, wish.only):
+                    merged: State[Any] = Cancelled(name=api.MERGED, message=str(ours.id))
+                    client.set_flow_run_state(other.id, merged, force=True)
+                    if theirs.reason not in reasons and theirs.model_fields_set & {"reason"}:
+                        get_run_logger().info("Also asked for: %s", redact(theirs.reason))
+                        reasons.append(theirs.reason)
+    return asked.model_copy(update={"reason": "; ".join(reasons)[:MAX_REASON]})
 
 
 def _measure(request: Request) -> State[Any]:
     home, progress = Home.locate(), _LogProgress()
+    profile = request.profile or load_settings().serve.rerun_profile
+    settings = load_settings(profile=profile, reason=request.reason, only=request.only)
+    with get_client(sync_client=True) as client:
+        name = run_name(this_machine(settings, home), profile, redact(request.reason))
+        client.update_flow_run(_this_run().id, name=name)
+    if users := watch.wait_for_idle_gpus(home, settings.serve.busy_wait, settings.lock_wait):
+        return Completed(name="Skipped", message=f"The GPU stayed busy: {users}.")
+    with open_run(settings, home, progress) as run, get_client(sync_client=True) as client:
+        state = pipeline(run)
+        figures = run.plan.policy.figures(run.record)
+        data = Member.of(figures, headline(run.record)).model_dump(mode="json")
+        client.create_artifact(
+            ArtifactCreate(type=RESULT_ARTIFACT, data=data, flow_run_id=_this_run().id)
+        )
+        return state
+
+
+def _serve(parameters: dict[str, Any], settles: bool) -> State[Any]:
+    hide_traceback_of_verdict()
     try:
-        profile = request.profile or load_settings().serve.rerun_profile
-        settings = load_settings(profile=profile, reason=request.reason, only=request.only)
-        if users := watch.wait_for_idle_gpus(home, settings.serve.busy_wait, settings.lock_wait):
-            return Completed(name="Skipped", message=f"The GPU stayed busy: {users}.")
-        with open_run(settings, home, progress) as run, get_client(sync_client=True) as client:
-            client.update_flow_run(
-                _this_run().id, name=f"{run.record.machine} {profile} {run.record.id}"
-            )
-            state = pipeline(run)
-            figures = run.plan.policy.figures(run.record)
-            data = Member.of(figures, headline(run.record)).model_dump(mode="json")
-            client.create_artifact(
-                ArtifactCreate(type=RESULT_ARTIFACT, data=data, flow_run_id=_this_run().id)
-            )
-            return state
+        asked = _asked_by(parameters)
+        if settles:
+            time.sleep(load_settings().serve.settle)  # For the rest of a burst to arrive.
+        return _measure(_with_waiting(asked))
     except UsageError as error:
-        return Failed(name="Rejected", message=str(error))
+        return Failed(name="Rejected", message=redact(str(error)))
 
 
 @flow(name="rlperf-scheduled", persist_result=False)
@@ -97,21 +126,28 @@ def scheduled(
     profile: Profile = "standard", reason: Reason = "scheduled", only: list[Glob] | None = None
 ) -> State[Any]:
     """Measure this machine once its GPUs are idle."""
-    _absorb_waiting()
-    return _measure(Request(profile=profile, reason=reason, only=only or []))
+    return _serve({"profile": profile, "reason": reason, "only": only}, settles=False)
 
 
 @flow(name="rlperf-rerun", persist_result=False)
-def rerun(request: dict[str, Any] | None = None, event: str = "") -> State[Any]:
-    """Measure this machine because an event asked for it. `request` is the event's payload."""
-    try:
-        asked = validated(Request, request or {}, "payload")
-        time.sleep(load_settings().serve.settle)  # For the rest of a burst to arrive.
-    except UsageError as error:
-        return Failed(name="Rejected", message=str(error))
-    others = ((other.parameters.get("request") or {}).get("reason") for other in _absorb_waiting())
-    reasons = dict.fromkeys([asked.reason, *(text for text in others if isinstance(text, str))])
-    return _measure(asked.model_copy(update={"reason": "; ".join(reasons)[:500]}))
+def rerun(
+    request: dict[str, Any] | None = None,
+    event: str = "",
+    reason: str = "",
+    profile: Profile | None = None,
+    only: list[str] | None = None,
+) -> State[Any]:
+    """Measure this machine now.
+
+    Args:
+        request: Leave it empty. A trigger puts its event's payload here.
+        event: Leave it empty. A trigger puts its event's id here.
+        reason: Why. It is stored with the run.
+        profile: By default the machine's `serve.rerun_profile`.
+        only: Globs of the benchmarks to run, such as cpu or gpu*.
+    """
+    parameters = {"request": request, "reason": reason, "profile": profile, "only": only}
+    return _serve(parameters, settles=True)
 
 
 @flow(name="rlperf-watch", persist_result=False)
@@ -121,7 +157,7 @@ def watcher() -> State[Any]:
     machine = this_machine(settings, home)
     if not (news := watch.unannounced_changes(home, machine)):
         return Completed(name="Unchanged")
-    reason = f"changed: {', '.join(map(str, news))}"[:500]
+    reason = f"changed: {', '.join(map(str, news))}"[:MAX_REASON]
     with get_client(sync_client=True) as client:
         api.send_request(client, machine, Request(reason=reason))
     watch.mark_announced(home, machine, news)

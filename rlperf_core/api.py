@@ -85,7 +85,7 @@ def run(
 
 
 def load(run: str = "latest", *, home: str | Path | None = None) -> Record:
-    """A stored run, by a prefix of its id, its MLflow run id, or "latest"."""
+    """A stored run, by a prefix of its id, its MLflow run id, its machine's name, or "latest"."""
     return _records(home).find(run)
 
 
@@ -94,12 +94,12 @@ def history(
 ) -> "DataFrame":
     """A row for each run, oldest first, and a column for each judged metric."""
     records = _records(home)
-    runs = [each for each in records.summaries() if machine in (None, each.machine)]
-    return exporting.frame(records, runs, all_metrics)
+    return exporting.frame(records, records.summaries(machine), all_metrics)
 
 
 def compare(
     *runs: str | Record | Sequence[str | Record],
+    prices: Sequence[float] = (),
     config: str | Path | None = None,
     home: str | Path | None = None,
 ) -> "Comparison":
@@ -111,7 +111,7 @@ def compare(
     if len(given) < 2:
         raise UsageError("Give at least two runs.")
     found = [load(run, home=home) if isinstance(run, str) else run for run in given]
-    return analysis.compare(found, policy_of(_settings(config)))
+    return analysis.compare(found, policy_of(_settings(config)), prices)
 
 
 def check(

@@ -78,3 +78,12 @@ def section(title: str, blocks: Iterable[Block]) -> list[Block]:
 def printable(text: str) -> str:
     """One line, with no control characters that a terminal or an XML parser would act on."""
     return "".join(c if c.isprintable() else " " for c in text)
+
+
+_TONES = {"warn": "warn", "low": "warn", "odd": "warn", "suspect": "warn", "improved": "improved"}
+_TONES |= dict.fromkeys(("fail", "failed", "error", "short", "silent"), "fail")
+
+
+def tone_of(cell: str) -> str:
+    """A cell stands out if it is one of these words, or ends with one in brackets."""
+    return _TONES.get(cell.rpartition(" (")[2][:-1] if cell.endswith(")") else cell, "")

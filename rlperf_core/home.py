@@ -66,6 +66,11 @@ class Home:
         return self.root / "mlflow.db"
 
     @property
+    def store_lock(self) -> Path:
+        """Held to publish, and to change a finished run."""
+        return self.root / ".mlflow.lock"
+
+    @property
     def local_tracking_uri(self) -> str:
         return f"sqlite:///{self.database}"
 

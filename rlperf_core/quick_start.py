@@ -1,7 +1,7 @@
 """Runs a module as `python -m` does: `python -m rlperf_core.quick_start MODULE [ARGUMENT ...]`.
 
-It is for processes whose start is mostly imports. Those make little garbage, and looking for it takes
-a fifth of their time.
+It is for processes whose start is mostly imports. Those make little garbage, and looking for it
+takes a fifth of their time.
 """
 
 import gc

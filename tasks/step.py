@@ -21,7 +21,7 @@ def as_task(name: str, work: Work, pauses: Sequence[float] = ()) -> None:
     # The supervisor owns deadlines: Prefect's timeout would not kill a child.
     @task(
         name=name,
-        task_run_name=name,
+        task_run_name=lambda: name,  # Prefect would read a plain name as a template.
         retries=len(pauses),
         retry_delay_seconds=list(pauses) or None,
         retry_condition_fn=_worth_retrying,

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pynvml
@@ -25,6 +26,7 @@ for name in list(os.environ):
         "WAYLAND_DISPLAY",
     ):
         del os.environ[name]
+os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 opt_out_of_telemetry()
 
 
@@ -75,5 +77,33 @@ def data():
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers end together."""
-    longest = ("test_serve.py", "test_service_faults.py", "test_fleet.py", "test_workloads.py")
+    longest = (
+        "test_serve.py",
+        "test_prefect_ui.py",
+        "test_service_faults.py",
+        "test_fleet.py",
+        "test_workloads.py",
+    )
     items.sort(key=lambda item: item.path.name not in longest)
+
+
+@pytest.fixture(scope="module")
+def page():
+    from playwright.sync_api import sync_playwright
+
+    program = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    if not program:
+        pytest.skip("no Chromium is installed")
+    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program, args=[only_loopback, "--disable-quic"]
+        )
+        page = browser.new_page()
+        page.set_default_timeout(60_000)
+        yield page
+        browser.close()

@@ -44,7 +44,7 @@ def test_a_crash_loses_one_benchmark_and_the_next_still_forks(fault, said, machi
 @pytest.mark.parametrize(
     "source",
     [
-        "import threading, time; threading.Thread(target=time.sleep, args=[9], daemon=True).start()",
+        "import threading as t, time; t.Thread(target=time.sleep, args=[9], daemon=True).start()",
         "raise ImportError",
     ],
 )

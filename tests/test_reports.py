@@ -1,10 +1,9 @@
 import re
-import shutil
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from builders import H100, gpu, run, steady
 from driving import eventually
@@ -14,7 +13,7 @@ from rlperf_core.reports.files import short_report, write_reports
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import run_report
 from rlperf_core.reports.terminal import make_console, show
-from rlperf_core.store.tracking import compare_link
+from rlperf_core.store.links import compare_link
 from servers import http_server
 
 HOSTILE = "<script>alert(1)</script> [bold]|*x* [a](b) ' \" \x1b[31m"
@@ -97,26 +96,6 @@ def test_claims_stand_beside_measurements_and_the_network_uses_only_the_given_ur
     ] == ["short", "ok"]
 
 
-@pytest.fixture
-def page():
-    program = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not program:
-        pytest.skip("no Chromium is installed")
-    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program, args=[only_loopback, "--disable-quic"]
-        )
-        page = browser.new_page()
-        page.set_default_timeout(60_000)
-        yield page
-        browser.close()
-
-
 @pytest.mark.slow
 def test_a_browser_shows_the_report_and_compares_two_runs_in_mlflow(runs, machine, page):
     for record in (runs[0], runs[-1]):
@@ -138,7 +117,10 @@ def test_a_browser_shows_the_report_and_compares_two_runs_in_mlflow(runs, machin
         address = output().partition("MLflow is at ")[2].split()[0]
         page.goto(address)
         expect(page.get_by_role("link", name="100% standard")).to_have_count(2, timeout=60_000)
-        link = compare_link([summary.tracking for summary in machine.records.summaries()])
+        assert address.partition("#")[0] in machine("show", "latest").stdout
+        link = compare_link(
+            [summary.tracking for summary in machine.records.summaries()], machine.home
+        )
         page.goto(address.partition("#")[0] + link[link.index("#") :])
         expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible(timeout=60_000)
         expect(page.get_by_role("link", name="gpu0.h2d.pinned", exact=True)).to_be_visible(

@@ -3,9 +3,7 @@
 import signal
 import stat
 import time
-import uuid
-from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
@@ -16,41 +14,9 @@ from driving import Machine, eventually
 from rlperf_core.home import Home
 from rlperf_core.pipeline.watch import wait_for_idle_gpus
 from rlperf_core.processes import free_port
-from servers import http_server, post_to_prefect
+from servers import http_server
+from serving import Served
 from simulation import host, machines
-
-
-class Served:
-    def __init__(self, machine):
-        self.machine, self.port = machine, free_port()
-        self.url = f"http://127.0.0.1:{self.port}/api"
-
-    @contextmanager
-    def serving(self):
-        with self.machine.background("serve", "--port", self.port) as (process, output):
-            eventually(lambda: "Ready" in output() or process.poll())
-            assert "Ready" in output(), output()
-            yield process, output
-
-    def post(self, path, body):
-        login = tuple((self.machine.home.prefect / "secret").read_text().split(":"))
-        return post_to_prefect(self.url + path, body, login)
-
-    def send(self, payload):
-        resource = {"prefect.resource.id": "rlperf.machine.box"}
-        event = {"event": "rlperf.rerun.requested", "resource": resource, "payload": payload}
-        self.post(
-            "/events",
-            [{**event, "id": str(uuid.uuid4()), "occurred": datetime.now(UTC).isoformat()}],
-        )
-
-    def states(self, flow):
-        found = self.post("/flow_runs/filter", {"flows": {"name": {"any_": [flow]}}}).json()
-        return sorted(each["state_name"] for each in found)
-
-    def finished(self, reason):
-        runs = self.machine.records.summaries()
-        return [each for each in runs if each.reason.startswith(reason) and each.tracking]
 
 
 @pytest.fixture(scope="module", params=[pytest.param("served", marks=pytest.mark.slow)])
@@ -161,3 +127,10 @@ def test_a_desktop_or_a_job_on_another_slice_skips_no_run(name, simulate, tmp_pa
     monkeypatch.setenv("RLPERF_LOCK", str(tmp_path / "lock"))
     simulate(name)
     assert wait_for_idle_gpus(Home(tmp_path), 0) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cron", ["61 * * * *", "0 2 30 2 *"])
+def test_a_cron_line_that_prefect_cannot_schedule_stops_serve(cron, machine):
+    machine.configure(f'serve.weekly = "{cron}"')
+    assert "serve.weekly: Prefect cannot" in machine("serve", "--port", "0", code=2).stderr

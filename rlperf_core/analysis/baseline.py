@@ -1,9 +1,10 @@
 """Which earlier results a metric is compared with."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import chain
 
 from rlperf_core.analysis.cards import Numbering
 from rlperf_core.analysis.detector import assess
@@ -13,7 +14,7 @@ from rlperf_core.analysis.workload_changes import PROFILE, probe_name
 from rlperf_core.records.run import IMPORTED, Decision, in_order
 from rlperf_core.records.summary import GPU_IN_NAME, Card, Entry, Summary
 
-_BORROWED_PER_MACHINE = 5
+BORROWED_PER_MACHINE = 5
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,16 @@ class Level:
 class History:
     """Finished runs, oldest first, as one machine sees them.
 
-    Their GPUs have the numbers of `cards`, or else those of the machine's latest run.
+    Their GPUs have the numbers of `cards`, or else those of the machine's latest run. `others`
+    are further runs of other machines, and are read only if a baseline has to be borrowed.
     """
 
     def __init__(
-        self, runs: Sequence[Summary], machine: str, cards: Sequence[Card] | None = None
+        self,
+        runs: Sequence[Summary],
+        machine: str,
+        cards: Sequence[Card] | None = None,
+        others: Iterable[Summary] = (),
     ) -> None:
         kept = [run for run in runs if run.finished and not (run.tracking and run.tracking.deleted)]
         own = [run for run in kept if run.machine == machine]
@@ -38,11 +44,15 @@ class History:
         self.cards = next(latest, []) if cards is None else cards
         self._numbering = cache(lambda then: Numbering.between(then, self.cards))
         self.runs = [self._numbering(tuple(run.cards)).summary(run) for run in own]
-        self._others = [run for run in kept if run.machine != machine and run.cards]
+        self._lenders = chain((run for run in kept if run.machine != machine), others)
         self.decisions: list[tuple[int, Decision]] = sorted(
             ((at, decision) for at, run in enumerate(self.runs) for decision in run.decisions),
             key=lambda pair: in_order(pair[1].at),
         )
+
+    @cached_property
+    def _others(self) -> list[Summary]:
+        return [run for run in self._lenders if run.cards]
 
     def baseline(self, metric: str, like: Entry) -> list[float]:
         """This machine's comparable, sound values since the latest decision on the metric."""
@@ -149,7 +159,7 @@ class History:
                 fits = entry and entry.sound and entry.gpu == like.gpu and like.has_method_of(entry)
                 if entry and fits and alike(card):
                     values[run.machine].append(entry.value)
-        return [value for own in values.values() for value in own[-_BORROWED_PER_MACHINE:]]
+        return [value for own in values.values() for value in own[-BORROWED_PER_MACHINE:]]
 
     def latest_with_other_cards(self) -> tuple[Summary, Sequence[Card]] | None:
         """Since the latest decision: a run with cards that nothing stands in for, and those."""

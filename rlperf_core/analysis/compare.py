@@ -1,17 +1,23 @@
 """Several runs side by side, each against the first."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pydantic import BaseModel
 
 from rlperf_core.analysis.cards import numbering_for
 from rlperf_core.analysis.changes import differences, facts_of
-from rlperf_core.analysis.detector import assess
+from rlperf_core.analysis.detector import Assessment, assess
 from rlperf_core.analysis.diagnose import overall, rate_loss
-from rlperf_core.analysis.figures import Figures
+from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.judge import Policy, assessed
+from rlperf_core.analysis.wording import count, number
 from rlperf_core.errors import UsageError
-from rlperf_core.records.run import Metric, Record
+from rlperf_core.records.run import DIP, Metric, MetricVerdict, Record
+
+OTHER_HARDWARE, OTHER_METHOD = "other hardware", "not comparable: other method or settings"
+_KEPT = {"value", "unit", "family", "labels", "low", "high", "lower_is_better", "suspect"}
 
 
 class Column(BaseModel):
@@ -20,6 +26,9 @@ class Column(BaseModel):
     metrics: dict[str, Metric]
     analysis: list[str]
     renumbered: dict[int, int] = {}  # Cards that are shown under their numbers in the first run.
+    troubles: dict[str, str] = {}  # The metrics that warned or failed in the run itself.
+    price: float | None = None
+    steps_for_one: dict[str, float] = {}  # By workload, for one unit of the price's currency.
 
 
 class Comparison(BaseModel):
@@ -32,53 +41,155 @@ def impact(metric: Metric) -> str:
     loss = rate_loss(metric)
     if loss is None:
         return metric.note or "no baseline"
+    worse, better = ("slower", "faster") if _is_a_speed(metric) else ("worse", "better")
+    if metric.note == OTHER_HARDWARE and loss < 1:
+        return f"{number(round(1 - loss, 3))}× the rate, on {OTHER_HARDWARE}"
+    size = abs(loss if _is_a_speed(metric) else metric.change or 0)
     if metric.verdict == "fail":
-        return f"critical: {loss:.0%} slower"
+        return f"critical: {size:.0%} {worse}"
     if metric.verdict == "warn" and loss >= 0.01:
-        return f"{loss:.0%} slower"
-    return f"{-loss:.0%} faster" if metric.verdict == "improved" else "within noise"
+        return f"{size:.0%} {worse}"
+    if metric.verdict == "improved":
+        return f"{size:.0%} {better}"
+    return metric.note if metric.note in (DIP, OTHER_HARDWARE) else "within noise"
 
 
-def compare(records: Sequence[Record], policy: Policy) -> Comparison:
+def _is_a_speed(metric: Metric) -> bool:
+    return "/s" in metric.unit or metric.unit in ("s", "ms", "us", "µs", "ns", "min", "h")
+
+
+def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] = ()) -> Comparison:
     for record in (record for record in records if record.ab):
         raise UsageError(
             f"Run {record.id} compared two commands. `rlperf show {record.id}` has it."
         )
+    if prices and (len(prices) != len(records) or not all(0 < p < math.inf for p in prices)):
+        raise UsageError(f"Give a price above 0 for each of the {count(len(records), 'run')}.")
     first, columns, facts = policy.figures(records[0]), [], []
-    for record in records:
+    for at, record in enumerate(records):
         numbering = numbering_for(record, records[0])
         uuids = [{gpu.uuid for gpu in each.hardware.gpus} for each in (record, records[0])]
         shares_a_card = uuids[0] & uuids[1] - {None}
-        shown = numbering.record(record) if shares_a_card else record
-        facts.append(facts_of(shown))
-        columns.append(_column(policy.figures(shown), first, policy))
+        run = policy.figures(numbering.record(record) if shares_a_card else record)
+        facts.append(facts_of(run.record) | _links(run.record))
+        columns.append(column := _column(run, first if at else None, policy))
         if shares_a_card:
-            columns[-1].renumbered = {a: b for a, b in numbering.numbers.items() if a != b}
+            column.renumbered = {a: b for a, b in numbering.numbers.items() if a != b}
+        if price := prices[at] if prices else record.settings.get("price"):
+            rates = _step_rates(run, column).items()
+            column.price = price
+            column.steps_for_one = {name: rate * 3600 / price for name, rate in rates}
     changed = dict.fromkeys(
-        change.fact for other in facts[1:] for change in differences(facts[0], other)
+        change.fact
+        for other in facts[1:]
+        for change in differences(facts[0], other)
+        # A run that copied nothing did not see its link.
+        if (change.before and change.after) or not change.fact.endswith("under load")
     )
     return Comparison(
         runs=columns, differences={fact: [each.get(fact) for each in facts] for fact in changed}
     )
 
 
-def _column(run: Figures, first: Figures, policy: Policy) -> Column:
-    metrics: dict[str, Metric] = {}
-    for figure in run:
-        if not figure.family.is_compared(figure):
-            continue
-        name, stored = figure.name, run.record.metrics[figure.name]
-        kept = {"value", "unit", "family", "labels", "low", "high", "lower_is_better", "suspect"}
-        metrics[name] = Metric(**stored.model_dump(include=kept))
-        if run.record is first.record or not (theirs := first.get(name)):
-            continue
-        if not figure.entry.has_method_of(theirs.entry):
-            metrics[name].note = "not comparable: other method or settings"
-            continue
-        limits = policy.thresholds(figure)
-        found = assess([theirs.value], figure.value, limits, stored.lower_is_better)
-        # One at a time: whoever compares two runs wants to see every difference beyond the noise.
-        metrics = assessed(metrics, {name: found})[0]
-    low = {name for name, metric in metrics.items() if metric.verdict in ("warn", "fail")}
+def _links(record: Record) -> dict[str, str]:
+    seen = ((gpu.index, gpu.pcie.under_load) for gpu in record.hardware.gpus)
+    return {f"gpu{index} link under load": str(link) for index, link in seen if link}
+
+
+def _step_rates(run: Figures, column: Column) -> dict[str, float]:
+    """Each workload at its best, or where no family names one, every figure in steps a second."""
+    rates = {k: v for family, _ in run.by_family() for k, v in family.step_rates(run).items() if v}
+    plain = (f for f in run.judged if f.is_sound and f.measurement.unit == "steps/s")
+    unlike = {name for name, metric in column.metrics.items() if metric.note == OTHER_METHOD}
+    rates = rates or {figure.name: figure.value for figure in plain}
+    return {name: rate for name, rate in rates.items() if name not in unlike}
+
+
+def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
+    record, metrics = run.record, dict[str, Metric]()
+    for figure in (figure for figure in run if figure.family.is_compared(figure)):
+        theirs = first.get(figure.name) if first else None
+        metrics[figure.name] = metric = _against(figure, theirs, policy)
+        for suffix in figure.family.details:
+            if detail := figure.extra(suffix):
+                shown = metric.model_copy(
+                    update=detail.model_dump(
+                        include={"value", "unit", "low", "high", "lower_is_better"}
+                    )
+                )
+                before = theirs.extra(suffix) if theirs and metric.baseline else None
+                shown.baseline = before.value if before else None
+                shown.change = detail.value / before.value - 1 if before and before.value else None
+                metrics[f"{figure.name}.{suffix}"] = shown
+    low = {f.name for f in run if f.name in metrics and metrics[f.name].verdict in ("warn", "fail")}
     analysis = list(overall(run, metrics, low))
-    return Column(id=run.record.id, machine=run.record.machine, metrics=metrics, analysis=analysis)
+    if any(metric.note == OTHER_HARDWARE for metric in metrics.values()):
+        analysis.append("Where the hardware is another model, a difference is no regression.")
+    own = ((name, metric.verdict) for name, metric in record.metrics.items())
+    troubles = {name: verdict for name, verdict in own if verdict in ("warn", "fail")}
+    return Column(
+        id=record.id, machine=record.machine, metrics=metrics, analysis=analysis, troubles=troubles
+    )
+
+
+def _against(figure: Figure, theirs: Figure | None, policy: Policy) -> Metric:
+    stored = figure.run.record.metrics[figure.name]
+    metric = Metric(**stored.model_dump(include=_KEPT))
+    if not theirs:
+        return metric
+    earlier = theirs.run.record.metrics[theirs.name]
+    was_corrected = figure.result.corrected != theirs.result.corrected
+    if not figure.entry.has_method_of(theirs.entry) or (
+        was_corrected and (stored.restarts or earlier.restarts)
+    ):
+        return metric.model_copy(update={"note": OTHER_METHOD})
+    limits = policy.thresholds(figure)
+    limits = replace(limits, noise=max(limits.noise, stored.noise or 0))
+    found = assess([theirs.value], figure.value, limits, stored.lower_is_better)
+    is_other = _is_other_hardware(figure, theirs)
+    found = replace(found, verdict="ok") if is_other else _as_the_runs_say(found, stored, earlier)
+    # One at a time: whoever compares two runs wants to see every difference beyond the noise.
+    metric = assessed({figure.name: metric}, {figure.name: found})[0][figure.name]
+    if is_other:
+        metric.verdict, metric.rule, metric.note = None, None, OTHER_HARDWARE
+    elif stored.note == DIP and found.loss > 0 and metric.verdict == "ok":
+        metric.note = DIP
+    return metric
+
+
+def _is_other_hardware(figure: Figure, theirs: Figure) -> bool:
+    """Fewer CPUs on one machine are a loss. On two machines they are how each is built."""
+    cards = [each.entry.gpu for each in (figure, theirs)]
+    if all(cards) and cards[0] != cards[1]:
+        return True
+    if figure.numbers and not figure.family.needs_cpu:
+        return False
+    ours, other = figure.hardware, theirs.hardware
+    if not ours.cpu.model or not other.cpu.model:
+        return False
+    is_elsewhere = figure.run.record.machine != theirs.run.record.machine
+    disks = not figure.family.needs_cpu and ours.disk.model != other.disk.model
+    return ours.cpu.model != other.cpu.model or (
+        is_elsewhere and (ours.cpu.usable != other.cpu.usable or disks)
+    )
+
+
+def _as_the_runs_say(found: Assessment, ours: Metric, theirs: Metric) -> Assessment:
+    """A run was judged on a whole history, which knows the noise better than two values do."""
+    if (loss := rate_loss(ours)) is not None and ours.verdict:
+        is_its_baseline = abs(found.loss - loss) <= max(abs(loss) / 3, ours.noise or 0)
+        if ours.rule and found.loss >= loss / 2:
+            return replace(
+                found,
+                verdict=ours.verdict if is_its_baseline else _at_least_warn(found),
+                rule=ours.rule,
+            )
+        if is_its_baseline and ours.verdict in ("ok", "improved") and not theirs.rule:
+            return replace(found, verdict=ours.verdict, rule=None)
+    if theirs.rule and -found.loss >= (rate_loss(theirs) or math.inf) / 2:
+        return replace(found, verdict="improved")
+    return found
+
+
+def _at_least_warn(found: Assessment) -> MetricVerdict:
+    return "fail" if found.verdict == "fail" else "warn"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from rlperf_core.analysis import causes
 from rlperf_core.analysis.causes import Case, Suspicion
+from rlperf_core.analysis.grid import Grid
 from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.analysis.wording import interval, number, quantity
 from rlperf_core.document import Block, Table
@@ -54,6 +55,7 @@ class Family:
     loads_card: bool = False  # It keeps every SM busy, so a sound card runs at its full clock.
     needs_cpu: bool = True  # Otherwise busy CPUs are an unlikely cause, and a quota none.
     shares_the_host: bool = False  # In a virtual machine, even a deep dip may be a neighbour.
+    details: tuple[str, ...] = ()  # Suffixes of the extras that `rlperf compare` shows too.
 
     def reporter(self) -> "Family":
         """Whose `report` shows its figures."""
@@ -112,8 +114,9 @@ class Family:
 
     def report(self, figures: Sequence["Figure"], record: "Record") -> Iterable[Block]:
         """Families that share a title and this method get one call, with all their figures."""
-        rows = []
-        for figure in figures:
+        rows, grid = [], Grid({figure.name: record.metrics[figure.name] for figure in figures})
+        yield grid.table()
+        for figure in (figure for figure in figures if grid.needs_a_row(figure.name)):
             metric, each = record.metrics[figure.name], figure.extra("seconds")
             limit = figure.family.limit(figure)
             share = limit.share(figure.value, metric.lower_is_better) if limit else 0

@@ -11,8 +11,7 @@ from rlperf_core.analysis.detector import loss_of, spread, to_levels
 from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.judge import Policy
 from rlperf_core.analysis.thresholds import overridden
-from rlperf_core.analysis.wording import count
-from rlperf_core.records.summary import Entry, Summary
+from rlperf_core.records.summary import Entry, Summary, in_a_few_words
 
 # A thousand machines with a hundred metrics each need a high bar to raise no false alarm.
 _SIGMAS, _SMALLEST_LOSS = 5.5, 0.1
@@ -32,15 +31,12 @@ class Member(BaseModel):
     @classmethod
     def of(cls, run: Figures, summary: str) -> "Member":
         record = run.record
-        cpu = record.hardware.cpu
-        names = [gpu.model or "GPU" for gpu in record.hardware.visible_gpus]
-        parts = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
         return cls(
             machine=record.machine,
             verdict=record.verdict or "error",
             summary=summary,
             run=record.id,
-            hardware=", ".join([*parts, f"{cpu.model} ({count(cpu.usable, 'CPU')})"]),
+            hardware=in_a_few_words(record.hardware),
             metrics=Summary.of(record).entries,
             noise={f.name: f.family.thresholds(f.labels).noise for f in run.judged},
         )

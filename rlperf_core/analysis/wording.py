@@ -34,6 +34,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def span(seconds: float) -> str:
+    """An age, to its largest unit."""
+    for unit, size, least in (("day", 86_400, 2), ("hour", 3600, 2), ("minute", 60, 1)):
+        if seconds >= least * size:
+            return count(round(seconds / size), unit)
+    return count(round(seconds), "second")
+
+
 def listing(items: Sequence[str], most: int = 4) -> str:
     if len(items) > most:
         return f"{', '.join(items[: most - 1])} and {len(items) - most + 1} more"

@@ -124,7 +124,7 @@ def examine(
             names = _ask([*git, "diff", "--name-only", "--no-relative", "-z", "HEAD"], place)
             edited = [top / name for name in names.split("\0") if name]
             edited = [f for f in edited if not f.exists() or f.stat().st_mtime < began]
-            found.subject, found.dirty = redact(subject[:100]), bool(edited)
+            found.subject, found.dirty = redact(subject)[:100], bool(edited)
             files += list(filter(is_input, edited))[:_MOST_FILES]
             break
     found.files = digests(files, folder)

@@ -16,8 +16,10 @@ from rlperf_core.cli import (
     history,
     inspecting,
     machine,
+    machines,
     running,
     unattended,
+    upkeep,
 )
 from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
@@ -41,12 +43,15 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": machine.doctor,
     "setup": machine.setup,
     "runs": inspecting.runs,
+    "machines": machines.machines,
     "show": inspecting.show,
     "compare": inspecting.compare,
     "history": history.history,
     "check": checking.check,
     "import": exchange.import_files,
     "export": exchange.export,
+    "sync": upkeep.sync,
+    "prune": upkeep.prune,
     "ui": inspecting.ui,
     "serve": unattended.serve,
     "trigger": unattended.trigger,

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.upkeep import say
 from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
@@ -47,7 +48,9 @@ def import_files(
     for arrival in arrivals:
         new = importing.keep(records, arrival)
         record = arrival.record
-        if new and record.finished and HTML_REPORT not in arrival.files:
+        has_reports = (records.folder(record.id) / HTML_REPORT).exists()
+        is_replaced = new and HTML_REPORT not in arrival.files
+        if record.finished and not record.pruned and (is_replaced or not has_reports):
             write_reports(records, record, ())
         data.append(
             {"id": record.id, "machine": record.machine, "metrics": len(record.metrics), "new": new}
@@ -70,8 +73,15 @@ def import_files(
         json,
         data,
     )
-    if added:
-        tracking.sync(records.home, tracking.Request(experiment=experiment))
+    ids = [arrival.record.id for arrival in arrivals]
+    # An earlier import of the same file may have been killed before it had published.
+    if added or any(
+        row.counts and (row.behind or not row.run_id) for row in records.rows(None, True)
+    ):
+        reply = tracking.sync_all(records.home, tracking.Request(experiment=experiment), say)
+        reply.require(*ids)
+        for remark in reply.remarks():
+            say(remark)
 
 
 def export(
@@ -111,11 +121,8 @@ def export(
     output.check_writable(file, json)
     records = Records(Home.locate(home))
     wanted = {records.find(reference).id for reference in references or ()}
-    runs = [
-        run
-        for run in (records.everything() if _FORMATS[asked] == "bundle" else records.summaries())
-        if machine in (None, run.machine) and (not wanted or run.id in wanted)
-    ]
+    rows = records.rows(machine, with_ab=_FORMATS[asked] == "bundle")
+    runs = list(records.summaries_of(row for row in rows if not wanted or row.id in wanted))
     if not runs:
         raise UsageError(f"{records.home.root} has no such runs to export.")
     try:

@@ -1,16 +1,18 @@
 """Commands about one machine's past: history and baseline."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from rlperf_core.cli import options as o
-from rlperf_core.errors import UsageError, suggest
+from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
 if TYPE_CHECKING:
     from rlperf_core.analysis.baseline import History
+    from rlperf_core.records.run import Record
 
 baseline = typer.Typer(
     help="Show or move what this machine is compared with.", no_args_is_help=True
@@ -19,20 +21,23 @@ baseline = typer.Typer(
 
 def _history(home: Home, config: Path | None, machine: str | None) -> "tuple[str, History]":
     """The named machine's, else this machine's, else that of the only one in the home."""
-    from rlperf_core.analysis.baseline import History
     from rlperf_core.config.loading import load_settings
     from rlperf_core.hardware.discovery import discover, machine_name
     from rlperf_core.store import tracking
-    from rlperf_core.store.local import Records
+    from rlperf_core.store.local import DESCRIPTION, Records
+    from rlperf_core.store.past import history_of
 
     settings, records = load_settings(config, machine=machine), Records(home)
-    runs = records.summaries()
-    name = settings.machine or machine_name(discover(home.root), runs)
-    if home.tracking_uri != home.local_tracking_uri and not any(r.machine == name for r in runs):
+    name = settings.machine or machine_name(discover(home.root), records.identities())
+    own = records.rows(name)
+    # Runs that were only fetched have no reports, and may be few of the machine's.
+    is_local = any((records.folder(run.id) / DESCRIPTION).exists() for run in reversed(own))
+    if home.tracking_uri != home.local_tracking_uri and not is_local:
         home.prepare()
-        tracking.sync(home, tracking.Request(experiment=settings.experiment, machine=name))
-        runs = records.summaries()
-    machines = {run.machine for run in runs if run.finished}
+        request = tracking.Request(experiment=settings.experiment, seconds=0, machine=name)
+        with suppress(*[RlperfError] * bool(own)):
+            tracking.sync(home, request)
+    machines = {run.machine for run in records.rows() if run.finished}
     if name not in machines and not settings.machine and len(machines) == 1:
         [name] = machines
     if name not in machines and (machines or settings.machine):
@@ -40,7 +45,7 @@ def _history(home: Home, config: Path | None, machine: str | None) -> "tuple[str
             f"{home.root} has no finished run of '{name}'; pick a --machine. "
             f"{suggest(name, machines)}"
         )
-    return name, History(runs, name)
+    return name, history_of(records, name)
 
 
 def history(
@@ -95,6 +100,20 @@ def show_baseline(
     emit(baseline_report(name, levels, decisions), json, data)
 
 
+def _say_decided(record: "Record", json: Path | None) -> None:
+    from rlperf_core.cli.output import emit
+    from rlperf_core.document import Paragraph
+
+    decision = record.decisions[-1]
+    start = f"run {record.id}" if decision.kind == "accept" else "its next run"
+    said = [f"The baseline of {record.machine} now starts at {start}."]
+    faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
+    if decision.kind == "accept" and faults:
+        said[0] = said[0].removesuffix(".") + ", except for the figures of a faulty card."
+        said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
+    emit(map(Paragraph, said), json, {"run": record.id, **decision.model_dump()})
+
+
 def _decide(
     home: Home,
     config: Path | None,
@@ -103,37 +122,14 @@ def _decide(
     reason: str | None,
     json: Path | None,
 ) -> None:
-    from rlperf_core.cli.output import emit
+    from rlperf_core.cli.output import check_writable
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Paragraph
-    from rlperf_core.privacy import redact
-    from rlperf_core.records.run import Decision
-    from rlperf_core.store import tracking
+    from rlperf_core.store.deciding import deciding
     from rlperf_core.store.local import Records
 
-    records, experiment = Records(home), load_settings(config).experiment
-    record = records.find(run)
-    if record.ab:
-        raise UsageError(f"Run {record.id} compared two commands, so it cannot be a baseline.")
-    if not record.finished:
-        raise UsageError(f"Run {record.id} did not finish, so it cannot be a baseline.")
-    record.decisions.append(
-        decision := Decision(kind=kind, reason=redact(reason or "no reason given"))
-    )
-    records.save(record)
-    start = f"run {record.id}" if kind == "accept" else "its next run"
-    said = [f"The baseline of {record.machine} now starts at {start}."]
-    faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
-    if kind == "accept" and faults:
-        said[0] = said[0].removesuffix(".") + ", except for the figures of a faulty card."
-        said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
-    emit(
-        map(Paragraph, said),
-        json,
-        {"run": record.id, **decision.model_dump()},
-    )
-    if record.tracking and record.tracking.uri == tracking.uri_label(home):
-        tracking.sync(home, tracking.Request(experiment=experiment))
+    check_writable(json)
+    with deciding(Records(home), load_settings(config).experiment, run, kind, reason) as record:
+        _say_decided(record, json)
 
 
 @baseline.command()

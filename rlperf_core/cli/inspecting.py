@@ -1,8 +1,6 @@
 """Commands that look at stored runs: runs, show, compare and ui."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,7 +17,7 @@ if TYPE_CHECKING:
 
 def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
     from rlperf_core.document import Paragraph
-    from rlperf_core.store import tracking
+    from rlperf_core.store import links
     from rlperf_core.store.local import HTML_REPORT
 
     folder = records.folder(record.id)
@@ -28,14 +26,16 @@ def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
     if not record.tracking:
         yield Paragraph(str(folder / "record.json"), "Record:")
         return
-    hint = "" if record.tracking.uri.startswith("http") else " (after `rlperf ui`)"
-    yield Paragraph(tracking.run_link(record.tracking) + hint, "MLflow:")
-    with suppress(UsageError):
-        good = records.load(record.last_good).tracking if record.last_good else None
-        if good and good.uri == record.tracking.uri:
-            yield Paragraph(
-                tracking.compare_link([good, record.tracking]), "Beside the last good run:"
-            )
+    if record.tracking.deleted:
+        yield Paragraph("this run was deleted there, so it is in no baseline.", "MLflow:")
+        return
+    is_served = record.tracking.uri.startswith("http") or links.ui_port(records.home)
+    hint = "" if is_served else " (after `rlperf ui`)"
+    yield Paragraph(links.run_link(record.tracking, records.home) + hint, "MLflow:")
+    earlier = records.summary(record.last_good) if record.last_good else None
+    if earlier and (good := earlier.tracking) and good.uri == record.tracking.uri:
+        both = links.compare_link([good, record.tracking], records.home)
+        yield Paragraph(both, "Beside the last good run:")
 
 
 def runs(
@@ -51,18 +51,19 @@ def runs(
     from rlperf_core.document import Paragraph, Table
     from rlperf_core.store.local import Records
 
-    place = Home.locate(home)
-    found = [run for run in reversed(Records(place).everything()) if machine in (None, run.machine)]
+    records = Records(place := Home.locate(home))
+    found = records.rows(machine, with_ab=True)[::-1]
+    read = list(records.summaries_of(found if json else found[:limit]))
     rows = [
         (
             r.id,
             f"{r.started:%Y-%m-%d %H:%M}",
             r.machine,
             r.profile,
-            r.outcome,
+            r.outcome + " (deleted)" * bool(r.tracking and r.tracking.deleted),
             r.reason,
         )
-        for r in found[:limit]
+        for r in read[:limit]
     ]
     blocks: list[Block] = [
         Table(("Run", "Started (UTC)", "Machine", "Profile", "Verdict", "Reason"), rows)
@@ -76,7 +77,7 @@ def runs(
             )
         )
     fields = {"id", "machine", "reason", "verdict", "profile", "started", "finished", "tracking"}
-    emit(blocks, json, [run.model_dump(include=fields) for run in found])
+    emit(blocks, json, [run.model_dump(include=fields) for run in read])
 
 
 def show(
@@ -95,7 +96,7 @@ def show(
 
     records = Records(Home.locate(home))
     record = records.find(run)
-    blocks = run_report(record) if full else [*title_blocks(record), *short_report(record)]
+    blocks = run_report(record) if full else [*title_blocks(record), *short_report(record, True)]
     emit([*blocks, *link_blocks(records, record)], json, record)
 
 
@@ -107,10 +108,13 @@ def compare(
         list[str] | None,
         typer.Option(metavar="NAME", help="Add a column of published figures, or all. Repeats."),
     ] = None,
-    report: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH", help="Write a report: .html or .md. Repeats."),
+    prices: Annotated[
+        list[float] | None,
+        typer.Option(
+            "--price", metavar="PER_HOUR", help="One for each run. Default: each run's own."
+        ),
     ] = None,
+    report: o.Report = None,
     config: o.Config = None,
     home: o.HomeOption = None,
     json: o.Json = None,
@@ -120,7 +124,6 @@ def compare(
     from rlperf_core.cli import output
     from rlperf_core.config.loading import load_settings
     from rlperf_core.pipeline.plan import policy_of
-    from rlperf_core.reports import markdown
     from rlperf_core.reports.comparison import comparison_report
     from rlperf_core.reports.published import PUBLISHED
     from rlperf_core.store.local import Records
@@ -135,16 +138,10 @@ def compare(
     output.check_writable(json, *report or ())
     records = Records(Home.locate(home))
     found = [records.find(reference) for reference in references]
-    comparison = analysis.compare(found, policy_of(load_settings(config)))
+    comparison = analysis.compare(found, policy_of(load_settings(config)), prices or ())
     others = [PUBLISHED[name] for name in names]
     for path in report or ():
-        blocks = comparison_report(found, comparison, others)
-        if path.suffix.lower() in (".html", ".htm"):
-            from rlperf_core.reports import html
-
-            output.write(path, html.render(blocks))
-        else:
-            output.write(path, markdown.render(blocks))
+        output.write_report(path, comparison_report(found, comparison, others))
     output.emit(comparison_report(found, comparison, others, full=False), json, comparison)
 
 
@@ -167,7 +164,7 @@ def ui(
         return
     experiment = load_settings(config).experiment
     typer.echo("Starting MLflow…", err=True)
-    with serving(place, port, experiment) as (address, server):
+    with serving(place, port, experiment, typer.echo) as (address, server):
         typer.echo(f"MLflow is at {address}\nStop it with Ctrl-C.")
         if os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
             webbrowser.open(address)

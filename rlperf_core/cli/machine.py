@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
-from rlperf_core.errors import UsageError
+from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.home import Home
 
 
@@ -20,16 +20,17 @@ def hardware(
     """Show what this machine has, and how much of it you may use."""
     from rlperf_core.cli.output import emit
     from rlperf_core.hardware.discovery import discover
-    from rlperf_core.reports.tables import hardware_table
+    from rlperf_core.reports.tables import hardware_tables
 
     if sysroot and not any((sysroot / name).is_dir() for name in ("proc", "sys")):
         raise UsageError(f"{sysroot} has no proc/ or sys/. Give the folder that holds them.")
     found = discover(Home.locate(home).root, (sysroot or Path("/")).resolve())
-    emit([hardware_table(found)], json, found)
+    emit(hardware_tables(found), json, found)
 
 
 def health(
     fail_on: o.FailOn = None,
+    prometheus: o.Prometheus = None,
     config: o.Config = None,
     home: o.HomeOption = None,
     json: o.Json = None,
@@ -44,11 +45,23 @@ def health(
 
     settings = load_settings(config, fail_on=fail_on)
     output.check_writable(json)
+    output.check_replaceable(prometheus)
     found = check_health(Home.locate(home))
     first = Paragraph("", reason_line(found.verdict, found.reason), found.verdict)
     rest = health_report(found.findings, found.errors, found.notes, found.cards)
     output.emit([first, *rest], json, found)
-    raise typer.Exit(exit_code(found.verdict, settings.fail_on))
+    code = exit_code(found.verdict, settings.fail_on)
+    if prometheus:
+        from rlperf_core.reports import prometheus as textfile
+
+        try:
+            textfile.write(
+                prometheus, textfile.of_health(found.verdict, found.findings, found.cards)
+            )
+        except RlperfError as error:
+            typer.echo(f"Error: {error}", err=True)
+            code = code or error.exit_code
+    raise typer.Exit(code)
 
 
 def list_benchmarks(

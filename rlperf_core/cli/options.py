@@ -43,6 +43,17 @@ Machine = Annotated[
 Reason = Annotated[
     str | None, Option("--reason", metavar="TEXT", help="Why; it is stored with the result.")
 ]
+Report = Annotated[
+    list[Path] | None,
+    Option("--report", metavar="PATH", help="Write a report: .html or .md. Repeats."),
+]
+Prometheus = Annotated[
+    Path | None,
+    Option("--prometheus", metavar="PATH", help="Write a textfile for node_exporter."),
+]
 RunId = Annotated[
-    str, Argument(metavar="RUN", help="A prefix of its id, its MLflow run id, or latest.")
+    str,
+    Argument(
+        metavar="RUN", help="A prefix of its id, its MLflow run id, a machine's name, or latest."
+    ),
 ]

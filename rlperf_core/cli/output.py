@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from importlib import import_module
 from pathlib import Path
 
 from pydantic_core import to_json
@@ -22,6 +23,14 @@ def check_writable(*paths: Path | None) -> None:
                 raise UsageError(f"Cannot write {path}. Give a file in a folder that exists.")
 
 
+def check_replaceable(path: Path | None) -> None:
+    """For a file that is written beside its place and then moved there."""
+    if path:
+        is_special = path.name == STDOUT.name or (path.exists() and not path.is_file())
+        if is_special or not os.access(path.absolute().parent, os.W_OK):
+            raise UsageError(f"Cannot write {path}. Give a file in a folder that takes writes.")
+
+
 def write(path: Path, text: str) -> None:
     check_writable(path)
     try:
@@ -35,6 +44,11 @@ def write(path: Path, text: str) -> None:
         discard(sys.stdout)
     except OSError as error:
         raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_report(path: Path, blocks: Sequence[Block]) -> None:
+    kind = "html" if path.suffix.lower() in (".html", ".htm") else "markdown"
+    write(path, import_module(f"rlperf_core.reports.{kind}").render(blocks))
 
 
 def emit(blocks: Iterable[Block], json: Path | None = None, data: object = None) -> None:

@@ -42,6 +42,7 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         summary: Annotated[
             Path | None, typer.Option(metavar="PATH", help="Write Markdown for a CI job summary.")
         ] = None,
+        prometheus: o.Prometheus = None,
         home: o.HomeOption = None,
         json: o.Json = None,
     ) -> None:
@@ -65,11 +66,15 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
             "machine": machine,
             "reason": reason,
             "fail_on": fail_on,
+            "prometheus": prometheus and str(prometheus.absolute()),
         }
         settings = load_settings(
             config, assignments or (), **chosen, fail_fast=fail_fast, budget=budget, price=price
         )
         output.check_writable(json, junit, summary)
+        output.check_replaceable(
+            settings.resolve(settings.prometheus) if settings.prometheus else None
+        )
         with (
             closing(TerminalProgress()) as progress,
             open_run(settings, Home.locate(home), progress, resume, publish=orchestrated) as run,

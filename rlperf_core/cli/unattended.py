@@ -19,12 +19,13 @@ def _request(home: Home, reason: str, profile: str | None, only: list[str] | Non
     from rlperf_core.config.validation import validated
     from rlperf_core.orchestration import server
     from rlperf_core.orchestration.requests import Request
+    from rlperf_core.privacy import redact
 
-    request = validated(Request, {"reason": reason, "profile": profile, "only": only or []})
+    request = validated(Request, {"reason": redact(reason), "profile": profile, "only": only or []})
     if not server.use_existing(home):
         raise RlperfError(
             f"There is no Prefect server: `rlperf serve` is not running for {home.root}, "
-            "and PREFECT_API_URL is not set."
+            "and neither PREFECT_API_URL nor your Prefect profile names one."
         )
     return request
 
@@ -33,7 +34,7 @@ def serve(
     port: Annotated[
         int,
         typer.Option(
-            min=0, max=65535, help="For the Prefect server, unless PREFECT_API_URL names one."
+            min=0, max=65535, help="For the Prefect server, unless Prefect's settings name one."
         ),
     ] = 4200,
     machine: o.Machine = None,

@@ -6,18 +6,20 @@ from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     field_validator,
 )
 
 from rlperf_core.analysis.expectations import Expect
 from rlperf_core.analysis.thresholds import Override
+from rlperf_core.errors import UsageError
 from rlperf_core.harness.sampling import Sampling
 
 Profile = Literal["quick", "standard", "full", "burn"]
@@ -28,39 +30,42 @@ _SAMPLING: dict[Profile, Sampling] = {
     "full": Sampling(warmup_seconds=1, min_seconds=3, max_seconds=8, tolerance=0.005),
     "burn": Sampling(),
 }
-_SECONDS = {"h": 3600, "m": 60, "s": 1}
+_SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def _duration(value: object) -> object:
     if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
         return value
-    part = r"(\d+(?:\.\d+)?)\s*(h|m(?:in)?|s)\s*"
+    part = r"(\d+(?:\.\d+)?)\s*(w|d(?:ays?)?|h|m(?:in)?|s)\s*"
     if not re.fullmatch(f"(?:{part})+", value):
-        raise ValueError("not a duration such as 90s, 3m or 1h30m")
+        raise ValueError("not a duration such as 90s, 1h30m or 30d")
     return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, value))
 
 
-def _cron(text: str) -> str:
-    from cronsim import CronSim, CronSimError
-
-    from rlperf_core.records.run import now
-
-    try:
-        if text:
-            CronSim(text, now())
-    except CronSimError as error:
-        raise ValueError(f'not a cron schedule such as "0 2 * * *" ({error})') from error
-    return text
-
-
 Duration = Annotated[float, BeforeValidator(_duration), Field(ge=0)]
-Cron = Annotated[str, AfterValidator(_cron)]
 Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 Text = Annotated[str, Field(min_length=1, max_length=500, coerce_numbers_to_str=True)]
 
 
 class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def _with_a_unit(value: object) -> object:
+    if isinstance(value, int | float) or re.fullmatch(r"[\d.]+", str(value)):
+        raise ValueError(f'give it a unit, as in "{value}d"')
+    return value
+
+
+# `retention = 30` is meant as days, and as seconds it would prune everything.
+Age = Annotated[Duration, Field(allow_inf_nan=False), BeforeValidator(_with_a_unit)]
+
+
+def parse_age(text: str, name: str) -> float:
+    try:
+        return TypeAdapter[float](Age).validate_python(text)
+    except ValidationError:
+        raise UsageError(f"{name}: {text!r} is not a time with a unit, such as 30d.") from None
 
 
 class Population(Table):
@@ -70,9 +75,10 @@ class Population(Table):
 
 class Serve(Table):
     timezone: str = "UTC"
-    nightly: Cron = "0 2 * * *"
-    hourly: Cron = "30 * * * *"
-    weekly: Cron = "0 4 * * 0"
+    # Prefect checks these lines when `rlperf serve` starts.
+    nightly: str = "0 2 * * *"
+    hourly: str = "30 * * * *"
+    weekly: str = "0 4 * * 0"
     watch: Duration = 60
     settle: Duration = 3
     busy_wait: Duration = 1200
@@ -109,6 +115,8 @@ class Settings(Table):
     timeout: Annotated[Duration, Field(gt=0)] | None = None
     budget: Annotated[Duration, Field(gt=0)] | None = None
     price: PositiveFloat | None = None
+    prometheus: str | None = Field(None, min_length=1)
+    retention: Age | None = None
     experiment: Text = "rlperf"
     population: Population = Population()
     sampling: Sampling = Sampling()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from rlperf_core.errors import UsageError, suggest
-from rlperf_core.privacy import redact
+from rlperf_core.privacy import is_secret_name, redact_within
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -18,7 +18,9 @@ def validated(model: type[M], values: dict[str, Any], where: str = "") -> M:
         # A misspelt key also makes the right one missing; the misspelling is the useful half.
         error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
         path = [str(part) for part in error["loc"]]
-        given = redact(repr(error["input"]))
+        given = repr(redact_within(error["input"]))
+        if path and (is_secret_name(path[-1]) or path == ["notify", "slack"]):
+            given = "its value"
         if error["type"] == "extra_forbidden":
             problem = f"no such key. {suggest(path[-1], _keys_beside(model, path))}"
         elif error["type"] == "literal_error":

@@ -4,7 +4,7 @@ import hashlib
 import importlib.metadata
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,19 +50,19 @@ def software() -> dict[str, str]:
     return versions
 
 
-def machine_name(hardware: Hardware, known: Sequence[Summary] = ()) -> str:
+def machine_name(hardware: Hardware, known: Iterable[Summary] = ()) -> str:
     """A name that survives a new container, host name, driver, library or link state.
 
     It is a hash of the host and its GPUs' UUIDs. A host that `known` shows under another hash,
-    because a GPU was lost, added or swapped, keeps its name: that is a change to report.
+    because a GPU was lost, added or swapped, keeps its name: that is a change to report. The
+    newest runs come first.
     """
     signature = host_signature(hardware)
     uuids = {gpu.uuid for gpu in hardware.gpus if gpu.uuid}
     digest = hashlib.sha256("|".join([signature, *sorted(uuids)]).encode()).hexdigest()[:6]
     model = next((gpu.name for gpu in hardware.gpus if gpu.name), hardware.cpu.model or "machine")
     name = "-".join([*re.findall(r"[a-z0-9]+", _NAME_NOISE.sub(" ", model.lower())), digest])
-    same_host = [run for run in reversed(known) if run.host == signature]
-    for run in same_host:
+    for run in (run for run in known if run.host == signature):
         same_gpus = uuids & set(run.gpu_uuids) or run.hostname == hardware.os.hostname
         if same_gpus and run.named_by_default:
             return run.machine

@@ -124,6 +124,7 @@ def run_and_exit(file: Path, bell: int | None = None) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # The supervisor asks where a hung benchmark stands.
     job = Job.model_validate_json(file.read_bytes())
+    file.unlink()  # It holds the parameters unmasked, and a killed run would leave it behind.
     job.bell = bell or job.bell
     code = 0
     try:

@@ -1,6 +1,7 @@
 """Runs one attempt at a benchmark in a child process, and survives whatever it does."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -45,9 +46,15 @@ class _Output(threading.Thread):
 
     def text(self) -> str:
         self.join(2)
-        dropped = self._size - len(self._head) - len(self._tail)
+        head, tail = self._head, self._tail
+        if self._size > len(head) + len(tail):  # Half a secret could not be recognised.
+            head, tail = (
+                re.sub(rb"(?<!\S)\S{1,400}\Z", b"", head),
+                re.sub(rb"\A[^\n]{0,400}", b"", tail),
+            )
+        dropped = self._size - len(head) - len(tail)
         gap = f"\n[… {dropped:,} bytes left out …]\n".encode() if dropped else b""
-        return (self._head + gap + self._tail).decode(errors="replace")
+        return (head + gap + tail).decode(errors="replace")
 
 
 def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:

@@ -7,6 +7,7 @@ from uuid import UUID
 
 from rlperf_core.errors import RlperfError
 from rlperf_core.orchestration import server
+from rlperf_core.orchestration.requests import run_name
 from rlperf_core.pipeline.order import carry_out
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Direct
@@ -16,19 +17,23 @@ from rlperf_core.store import tracking
 
 def orchestrate(run: Run) -> None:
     """If Prefect fails, the run is completed without it, and that is reported as a problem."""
+    doubts: list[str] = []
     try:
-        _under_prefect(run)
+        _under_prefect(run, doubts)
     except RlperfError:
         raise
     except Exception as error:  # noqa: BLE001 - Prefect's client raises many kinds
-        problem = redact(f"Prefect could not run the flow ({type(error).__name__}: {error}).")
+        why = str(error) if type(error) is ConnectionError else f"{type(error).__name__}: {error}"
+        problem = redact(
+            " ".join([f"Prefect could not run the flow ({why.rstrip('.')}).", *doubts])
+        )
         run.services.problems.append(problem)
         if run.record.finished is None:
             run.services.progress.note(f"{problem} Going on without it.")
         carry_out(run, Direct())
 
 
-def _under_prefect(run: Run) -> None:
+def _under_prefect(run: Run, doubts: list[str]) -> None:
     with ExitStack() as stack:
         embedded = not server.use_existing(run.services.home)
         run.services.progress.started("Prefect and MLflow", "starting")
@@ -37,20 +42,25 @@ def _under_prefect(run: Run) -> None:
         mlflow = run.services.mlflow
         mlflow.begin(tracking.Request(experiment=run.plan.settings.experiment))
         from rlperf_core.flows.suite import suite
+        from rlperf_core.orchestration import api
 
         server.log_to_file(run.services.home)
         with suppress(RlperfError):  # The step that fetches the history says what is wrong.
             mlflow.wait(more_follows=True)
         import_module("rlperf_core.reports.html")  # The server takes longest, so this is free.
-        if wait:
-            try:
+        try:
+            if wait:
                 wait()
-            except RlperfError as error:
-                raise ConnectionError(error) from error
-        named = suite.with_options(
-            flow_run_name=f"{run.record.machine} {run.record.profile} {run.record.id}"
-        )
-        state = named(run, return_state=True)
+            else:
+                with api.connected() as client:
+                    doubts += filter(None, [api.too_old(client)])
+        except RlperfError as error:
+            raise ConnectionError(error) from error
+        for doubt in doubts:
+            run.services.progress.note(doubt)
+        # Prefect would read a plain name as a template.
+        name = run_name(run.record.machine, run.record.profile, run.record.reason)
+        state = suite.with_options(flow_run_name=lambda: name)(run, return_state=True)
         if state.name not in ("Completed", "Warning", "Regression", "Error"):
             state.result()  # Raises what ended the flow.
         if embedded and run.record.flow_run_id:

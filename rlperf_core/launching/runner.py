@@ -5,15 +5,16 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
 from prefect import Flow
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.states import Scheduled
@@ -25,6 +26,7 @@ from rlperf_core.errors import RlperfError
 from rlperf_core.flows import deployed
 from rlperf_core.harness.lock import machine_is_busy
 from rlperf_core.home import Home
+from rlperf_core.launching.schedules import PROFILES, next_time
 from rlperf_core.orchestration import api
 from rlperf_core.orchestration.requests import EVENT, resource_id
 from rlperf_core.orchestration.trigger import deployment_name
@@ -33,7 +35,6 @@ from rlperf_core.pipeline.watch import CHANGED
 from rlperf_core.processes import python_module
 
 _POLL_SECONDS = 4
-_PROFILES = {"nightly": "standard", "hourly": "quick", "weekly": "full"}
 
 
 def _json(template: str) -> dict[str, object]:
@@ -54,7 +55,7 @@ def deployments(machine: str, serve: Serve) -> Iterator[tuple[str, RunnerDeploym
             flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options
         )
 
-    for kind, profile in _PROFILES.items():
+    for kind, profile in PROFILES.items():
         cron = getattr(serve, kind)
         schedules = [Cron(cron, timezone=serve.timezone)] if cron else []
         yield of(
@@ -70,6 +71,22 @@ def deployments(machine: str, serve: Serve) -> Iterator[tuple[str, RunnerDeploym
     )
     yield of("rerun", deployed.rerun, triggers=[on_request])
     yield of("watch", deployed.watcher)
+
+
+def _is_paused(deployment: DeploymentResponse) -> bool:
+    schedules = deployment.schedules
+    return bool(deployment.paused or (schedules and not any(each.active for each in schedules)))
+
+
+def _as_left(client: SyncPrefectClient, ours: RunnerDeployment) -> RunnerDeployment:
+    """Deploying it again must not undo a pause that someone set in the UI."""
+    with suppress(ObjectNotFound):
+        stored = client.read_deployment_by_name(ours.full_name)
+        ours.paused = stored.paused
+        if stored.schedules and not any(each.active for each in stored.schedules):
+            for schedule in ours.schedules or ():
+                schedule.active = False
+    return ours
 
 
 def _requeue_interrupted(ids: list[UUID]) -> None:
@@ -96,13 +113,17 @@ def _watch(deployment: UUID, machine: str, seconds: float) -> None:
         time.sleep(seconds)
 
 
-def _announce(machine: str, serve: Serve) -> None:
-    here = datetime.now(ZoneInfo(serve.timezone))
+def _announce(machine: str, serve: Serve, ids: dict[str, UUID]) -> None:
     lines = [f"Ready: serving {machine}."]
-    for kind, profile in _PROFILES.items():
-        cron = getattr(serve, kind)
-        when = f"next at {next(CronSim(cron, here)):%Y-%m-%d %H:%M %Z}" if cron else "no schedule"
-        lines.append(f"  {kind:<8} {profile:<9} {when}")
+    with api.connected() as client:
+        for kind, profile in PROFILES.items():
+            if not (cron := getattr(serve, kind)):
+                when = "no schedule"
+            elif _is_paused(client.read_deployment(ids[kind])):
+                when = "paused in Prefect's UI, so it will not run"
+            else:
+                when = f"next at {next_time(cron, serve.timezone):%Y-%m-%d %H:%M %Z}"
+            lines.append(f"  {kind:<8} {profile:<9} {when}")
     lines.append(f"  rerun    {serve.rerun_profile:<9} on `rlperf trigger`, or on a change")
     lines.append(f"  watch    {'':<9} " + (f"every {serve.watch:g} s" if serve.watch else "off"))
     print("\n".join(lines), flush=True)
@@ -113,21 +134,25 @@ def main() -> None:
     machine = this_machine(settings, Home.locate())
     # One at a time, and only when due: a run that waits stays in the queue, where it can be merged.
     runner = Runner(
-        f"rlperf-{machine}",
+        deployment_name("rlperf", machine),
         query_seconds=_POLL_SECONDS,
         prefetch_seconds=0,
         limit=1,
         pause_on_shutdown=False,
     )
-    ids: dict[str, Any] = {
-        kind: runner.add_deployment(each) for kind, each in deployments(machine, settings.serve)
-    }
+    with api.connected() as client:
+        if age := api.too_old(client):
+            print(age, flush=True)
+        ids: dict[str, Any] = {
+            kind: runner.add_deployment(_as_left(client, each))
+            for kind, each in deployments(machine, settings.serve)
+        }
     _requeue_interrupted(list(ids.values()))
     if settings.serve.watch:
         threading.Thread(
             target=_watch, args=(ids["watch"], machine, settings.serve.watch), daemon=True
         ).start()
-    _announce(machine, settings.serve)
+    _announce(machine, settings.serve, ids)
     asyncio.run(runner.start())
 
 

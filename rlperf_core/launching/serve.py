@@ -1,6 +1,7 @@
 """`rlperf serve`: a server if there is none, and the runner. This process imports no Prefect."""
 
 import os
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +14,13 @@ from rlperf_core.home import Home
 from rlperf_core.orchestration import server
 from rlperf_core.privacy import redact
 from rlperf_core.processes import owned, python_module
+
+
+def _check_schedules(environment: dict[str, str]) -> None:
+    command = python_module("rlperf_core.launching.schedules")
+    checked = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if checked.returncode == UsageError.exit_code:
+        raise UsageError(checked.stdout.strip())
 
 
 def serve(
@@ -29,15 +37,7 @@ def serve(
         except Timeout:
             raise UsageError(f"`rlperf serve` is already running for {home.root}.") from None
         embedded = not server.use_existing(home)
-        if embedded:
-            say("Starting the Prefect server…")
-            stack.enter_context(server.own_server(home, port, lasting=True))()
-            say(
-                f"Prefect UI: {os.environ['PREFECT_API_URL'].removesuffix('/api')} (its "
-                f"password is in {server.secret_file(home)})"
-            )
-        else:
-            say(f"Using the Prefect server at {redact(os.environ['PREFECT_API_URL'])}")
+        wait = stack.enter_context(server.own_server(home, port, True)) if embedded else None
         environment = {
             **os.environ,
             "RLPERF_HOME": str(home.root),
@@ -47,6 +47,16 @@ def serve(
             "PREFECT_CLIENT_MAX_RETRIES": "5",  # No one is waiting, so a blip is worth sitting out.
             "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
         }
+        _check_schedules(environment)
+        if wait:
+            say("Starting the Prefect server…")
+            wait()
+            say(
+                f"Prefect UI: {os.environ['PREFECT_API_URL'].removesuffix('/api')} (its "
+                f"password is in {server.secret_file(home)})"
+            )
+        else:
+            say(f"Using the Prefect server at {redact(os.environ['PREFECT_API_URL'])}")
         output = stack.enter_context(log.open("w"))
         # It is killed outright, so that a run in progress stays "Running" and the next start
         # puts it back in the queue.

@@ -6,6 +6,8 @@ from typing import TypeVar
 from uuid import UUID
 
 import httpx
+from packaging.version import Version
+from prefect.client.base import ServerType
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import FlowRun
 from prefect.client.schemas.filters import FlowRunFilter
@@ -22,16 +24,36 @@ _BUSY_ROUNDS = 5  # Each has the client's own retries and pauses.
 Result = TypeVar("Result")
 
 
+def too_old(client: SyncPrefectClient) -> str:
+    """An older server may refuse what this client sends, with errors that do not say why."""
+    if client.server_type == ServerType.CLOUD:
+        return ""
+    try:
+        theirs, ours = Version(client.api_version()), Version(client.client_version())
+    except (ValueError, TypeError, httpx.HTTPStatusError):  # A proxy may hide it.
+        return ""
+    said = (
+        f"The Prefect server is too old: it has version {theirs}, and rlperf uses {ours}. "
+        "Upgrade the server."
+    )
+    if theirs.major < ours.major:
+        raise RlperfError(said)
+    return said if theirs.release[:2] < ours.release[:2] else ""
+
+
 @contextmanager
 def connected() -> Iterator[SyncPrefectClient]:
     with get_client(sync_client=True) as client:
+        age = ""
         try:
             client.hello()
+            age = too_old(client)
             yield client
         except httpx.HTTPError as error:
             detail = str(error).partition("\n")[0]
             raise RlperfError(
                 f"The Prefect server at {client.api_url} did not answer as it should: {detail}"
+                + f". {age}" * bool(age)
             ) from error
 
 

@@ -11,7 +11,9 @@ RESULT_ARTIFACT = "rlperf-result"
 # The exit code for each state that a requested run can end in. Any other state is an error.
 STATE_CODES = {"Completed": 0, "Warning": 0, "Regression": 1, "Rejected": 2}
 
-Reason = Annotated[str, Field(min_length=1, max_length=500)]
+MAX_REASON = 500
+
+Reason = Annotated[str, Field(min_length=1, max_length=MAX_REASON)]
 Glob = Annotated[str, Field(pattern=r"^[a-z0-9_.*?\[\]!-]{1,80}$")]
 
 
@@ -26,4 +28,9 @@ class Request(BaseModel):
 
 
 def resource_id(machine: str) -> str:
-    return f"rlperf.machine.{machine}"
+    """To a trigger, a star at the end would stand for other machines too."""
+    return f"rlperf.machine.{machine}" + "." * machine.endswith("*")
+
+
+def run_name(machine: str, profile: str, reason: str) -> str:
+    return f"{machine} {profile}: {reason}"[:200]

@@ -13,6 +13,7 @@ import psutil
 
 from rlperf_core import environ, quick_start
 from rlperf_core.home import Home
+from rlperf_core.orchestration.profiles import configured_url
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
 
 _SERVICE = "PREFECT_SERVER_SERVICES_{}_ENABLED"
@@ -78,7 +79,8 @@ def use_existing(home: Home) -> bool:
         # The default waits a minute for each call to a dead one.
         PREFECT_CLIENT_MAX_RETRIES="3",
     )
-    if os.environ.get("PREFECT_API_URL"):
+    if url := configured_url():
+        environ.override(PREFECT_API_URL=url)
         return True
     if url := _served_url(home):
         _point_at(home, url)
@@ -128,6 +130,11 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
         "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
     }
+    if not any(
+        name.endswith("DATABASE_CONNECTION_URL") for name in os.environ if "PREFECT" in name
+    ):
+        # Relative, because an address cannot hold every character that a folder's name can.
+        environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = "sqlite+aiosqlite:///prefect.db"
     start = ("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
     command = python_module(*start) if lasting else python_module(quick_start.__name__, *start)
     command += (

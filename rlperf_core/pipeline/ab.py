@@ -22,7 +22,7 @@ from rlperf_core.hardware.load import LoadWatch
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
 from rlperf_core.pipeline.run import Progress
-from rlperf_core.privacy import redact
+from rlperf_core.privacy import redact, secrets_in
 from rlperf_core.records.ab import AB, AbResult, Pair
 from rlperf_core.records.results import BenchmarkResult, Conditions, Curve, Measurement, Point
 from rlperf_core.records.run import Record, RunVerdict, now
@@ -51,6 +51,10 @@ class Question(Table):
     lower_is_better: bool = False
     budget: Annotated[Duration, Field(gt=0)] = 120
     margin: Annotated[float, BeforeValidator(_percent), Field(ge=0, lt=100)] = 3
+
+    @property
+    def secrets(self) -> list[str]:
+        return list(secrets_in([self.a, self.b]))
 
 
 class _OutOfTime(Exception):
@@ -83,7 +87,8 @@ class _Turns:
             except Unreadable as error:
                 lines = "".join(f"\n  {line}" for line in run.last_lines(_LAST_LINES))
                 ending = f" Its last lines:{lines}" if lines else ""
-                raise RlperfError(redact(f"Command {side.upper()} {error}.{ending}")) from error
+                said = redact(f"Command {side.upper()} {error}.{ending}", asked.secrets)
+                raise RlperfError(said) from error
             return figure
 
 
@@ -178,7 +183,7 @@ def compare_commands(
     ):
         hardware = discover(home.root)
         record = Record(
-            machine=settings.machine or machine_name(hardware, records.summaries()),
+            machine=settings.machine or machine_name(hardware, records.identities()),
             reason=redact(settings.reason),
             profile=AB,
             hardware=hardware,
@@ -186,8 +191,8 @@ def compare_commands(
         )
         result = record.ab = AbResult(
             id=record.id,
-            a=redact(question.a),
-            b=redact(question.b),
+            a=redact(question.a, question.secrets),
+            b=redact(question.b, question.secrets),
             pattern=question.pattern,
             lower_is_better=question.lower_is_better or not question.pattern,
             margin=question.margin / 100,
@@ -209,7 +214,8 @@ def compare_commands(
             return record, None
         progress.started("MLflow", "publishing")
         try:
-            tracking.sync(home, tracking.Request(experiment=settings.experiment))
+            request = tracking.Request(experiment=settings.experiment, first=record.id)
+            tracking.sync(home, request).require(record.id)
         except RlperfError as error:
             return record, str(error)
         return records.load(record.id), None

@@ -1,6 +1,6 @@
 """What is wrong with a machine across runs, and who has been told of it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Literal
 
@@ -11,8 +11,9 @@ from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
 from rlperf_core.records.judgement import HEALTH, WHOLE_RUN, Judgement
 from rlperf_core.records.run import Finding, Record
+from rlperf_core.records.troubles import FEWER_GPUS, LISTING, ON_CARD, subjects_of
 from rlperf_core.reports.verdict import headline
-from rlperf_core.store.tracking import run_link
+from rlperf_core.store.links import run_link
 
 State = Literal["healthy", "warning", "broken", "failing"]
 Troubles = dict[str, State]
@@ -24,8 +25,7 @@ _SAID: dict[State, str] = {
     "failing": "is failing",
 }
 _LASTING_RUNS, _MOST_DETAILS = 3, 3
-_LISTING, _FEWER_GPUS, _ON_CARD = "", "the number of GPUs", " on "
-_NO_BENCHMARKS = (_LISTING, _FEWER_GPUS, HEALTH, WHOLE_RUN)
+_NO_BENCHMARKS = (LISTING, FEWER_GPUS, HEALTH, WHOLE_RUN)
 # These may show only under full load, so only a run with such a load clears them.
 _SEEN_UNDER_LOAD = ("thermal", "power_brake", "slowdown", "clock")
 
@@ -61,6 +61,7 @@ class Alerts:
         loaded: Collection[int] = (),
     ) -> None:
         self._file, self._record = home.note("alerts", record.machine), record
+        self._link = record.tracking and run_link(record.tracking, home)
         self._judgement, self._memory = Judgement.of(record), _Memory()
         with suppress(OSError, ValueError):
             self._memory = _Memory.model_validate_json(self._file.read_bytes())
@@ -70,41 +71,31 @@ class Alerts:
         self._update(warnings, offered, loaded)
         self._save()
 
-    def _subjects(self, finding: Finding) -> Iterator[str]:
-        if finding.metrics:
-            yield from (self._judgement.metrics[name].benchmark or name for name in finding.metrics)
-        elif finding.benchmark:
-            yield finding.benchmark
-        elif finding.gpus:
-            yield from (f"{finding.kind}{_ON_CARD}gpu{number}" for number in finding.gpus)
-        else:
-            yield _FEWER_GPUS if finding.kind == "gpus" else _LISTING
-
     def _was_looked_at(self, subject: str, loaded: Collection[int]) -> bool:
-        record, (kind, on_card, card) = self._record, subject.partition(_ON_CARD)
+        record, (kind, on_card, card) = self._record, subject.partition(ON_CARD)
         used = {n for result in record.benchmarks if result.attempts for n in result.gpus_used}
         if on_card:
             present = {f"gpu{gpu.index}" for gpu in record.hardware.gpus}
             seen = loaded if kind in _SEEN_UNDER_LOAD else used
             return card in {f"gpu{number}" for number in seen} or bool(used and card not in present)
-        if subject in (_FEWER_GPUS, HEALTH):
+        if subject in (FEWER_GPUS, HEALTH):
             return bool(used)
         result = record.benchmark(subject)
-        return result.status != "skipped" if result else subject in (_LISTING, WHOLE_RUN)
+        return result.status != "skipped" if result else subject in (LISTING, WHOLE_RUN)
 
     def _update(
         self, warnings: bool, offered: Collection[str] | None, loaded: Collection[int]
     ) -> None:
         memory, now = self._memory, Troubles()
         for finding in reversed(self._judgement.findings):
-            for subject in self._subjects(finding):
+            for subject in subjects_of(finding, self._judgement.metrics):
                 now[subject] = "failing" if finding.severity == "fail" else "warning"
                 self._details[subject] = [finding.message, _explanation(finding)]
         for error in self._judgement.errors:
             if now.get(error.benchmark) != "failing":
                 now[error.benchmark], self._details[error.benchmark] = "broken", [error.reason]
         for subject in {*memory.troubles, *memory.warned} - now.keys():
-            is_benchmark = _ON_CARD not in subject and subject not in _NO_BENCHMARKS
+            is_benchmark = ON_CARD not in subject and subject not in _NO_BENCHMARKS
             if offered is not None and is_benchmark and subject not in offered:
                 self._dropped.add(subject)
             if subject in self._dropped or self._was_looked_at(subject, loaded):
@@ -113,7 +104,7 @@ class Alerts:
         for subject, state in now.items():
             memory.warned[subject] = memory.warned.get(subject, 0) + 1
             has_lasted = warnings and memory.warned[subject] >= _LASTING_RUNS
-            if state != "warning" or has_lasted or subject == _FEWER_GPUS:
+            if state != "warning" or has_lasted or subject == FEWER_GPUS:
                 memory.troubles[subject] = state
             else:
                 memory.troubles.pop(subject, None)
@@ -145,7 +136,7 @@ class Alerts:
             if subjects is new:
                 details = dict.fromkeys(tuple(self._details.get(subject, ())) for subject in new)
                 lines += [line for each in list(details)[:_MOST_DETAILS] for line in each]
-        lines.append(run_link(record.tracking) if record.tracking else f"rlperf show {record.id}")
+        lines.append(self._link or f"rlperf show {record.id}")
         return "\n".join(lines)
 
     def mark_told(self, target: str) -> None:

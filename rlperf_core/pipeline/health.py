@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
-from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.card_health.examination import Examination, examine, is_accepted_limit
 from rlperf_core.analysis.causes import hands_on
 from rlperf_core.analysis.wording import count
@@ -17,6 +16,7 @@ from rlperf_core.records.run import Cause, Finding, RunVerdict
 from rlperf_core.records.summary import cards_of
 from rlperf_core.store import readings
 from rlperf_core.store.local import Records
+from rlperf_core.store.past import history_of
 
 _PATIENCE = 7.5  # A prolog that takes long is worse than one that fails.
 
@@ -114,9 +114,9 @@ def _is_accepted(finding: Finding, hardware: Hardware, home: Home) -> bool:
     """Only a lowered limit can be, so only then are the home's runs read."""
     if not finding.acceptable or not (gpu := hardware.gpu(finding.gpus[0])):
         return False
-    runs = Records(home).summaries()
-    machine = next((run.machine for run in reversed(runs) if gpu.uuid in run.gpu_uuids), None)
-    history = History(runs, machine or "", cards_of(hardware))
+    records = Records(home)
+    machine = next((run.machine for run in records.identities() if gpu.uuid in run.gpu_uuids), "")
+    history = history_of(records, machine, cards_of(hardware))
     return is_accepted_limit(finding, hardware, history.accepted_limits(gpu.index))
 
 

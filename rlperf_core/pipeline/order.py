@@ -11,19 +11,24 @@ from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner
 
 
+def _has(stage: str, run: Run) -> bool:
+    return any(stage_of(benchmark) == stage for benchmark in run.plan.benchmarks)
+
+
+def _publishes(run: Run) -> bool:
+    return run.services.publishes
+
+
 @dataclass(frozen=True)
 class Step:
     """Each can be done again: after an interruption, or when Prefect has died under it."""
 
     name: str
     do: Callable[[Run, Runner], object]
-    needs_mlflow: bool = False
-    needs_custom: bool = False
+    applies: Callable[[Run], object] = lambda run: True
 
     def carry_out(self, run: Run, runner: Runner) -> None:
-        if self.needs_custom and all(stage_of(b) != "custom" for b in run.plan.benchmarks):
-            return
-        if run.services.publishes or not self.needs_mlflow:
+        if self.applies(run):
             runner.task(self.name, partial(self.do, run, runner), run.plan.settings.backoff())
 
 
@@ -34,7 +39,7 @@ class Stage:
     gated: bool = False
 
     def carry_out(self, run: Run, runner: Runner) -> None:
-        if any(stage_of(benchmark) == self.name for benchmark in run.plan.benchmarks):
+        if _has(self.name, run):
             runner.stage(self.title, partial(measuring.measure_stage, run, runner, self.name))
             if self.gated:
                 runner.task("bandwidth gate", partial(measuring.gate, run, runner))
@@ -42,7 +47,7 @@ class Stage:
 
 STEPS: tuple[Step | Stage, ...] = (
     Step("discover", steps.discover),
-    Step("fetch history", steps.fetch_history, needs_mlflow=True),
+    Step("fetch history", steps.fetch_history, _publishes),
     Step("health", steps.read_health),
     Stage("lowlevel", "Low level", gated=True),
     Stage("links", "Links", gated=True),
@@ -52,12 +57,13 @@ STEPS: tuple[Step | Stage, ...] = (
     Stage("atari", "Atari"),
     Stage("custom", "Custom"),
     Step("confirm", measuring.confirm),
-    Step("explain", probing.explain, needs_custom=True),
+    Step("explain", probing.explain, partial(_has, "custom")),
     Step("health again", steps.read_health),
     Step("judge", steps.judge),
     Step("diagnose", steps.conclude),
     Step("report", steps.report),
-    Step("publish", steps.publish, needs_mlflow=True),
+    Step("prune", steps.prune, lambda run: run.plan.settings.retention),
+    Step("publish", steps.publish, _publishes),
     Step("notify", notify),
 )
 

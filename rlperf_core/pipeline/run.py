@@ -13,6 +13,7 @@ from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import cards_of
 from rlperf_core.store.local import Records
+from rlperf_core.store.past import history_of
 from rlperf_core.store.tracking import Syncer
 
 _INTERRUPTED = 130
@@ -49,8 +50,8 @@ class Run:
     @property
     def history(self) -> History:
         if self._history is None:
-            earlier = [run for run in self.services.records.summaries() if run.id != self.record.id]
-            self._history = History(earlier, self.record.machine, cards_of(self.record.hardware))
+            record, cards = self.record, cards_of(self.record.hardware)
+            self._history = history_of(self.services.records, record.machine, cards, record.id)
         return self._history
 
     def judge(self) -> Judgement:

@@ -21,14 +21,17 @@ from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
 from rlperf_core.pipeline.run import Progress, Run, Services
 from rlperf_core.privacy import redact, redact_within
+from rlperf_core.records.listing import Row
 from rlperf_core.records.run import IMPORTED, Record
-from rlperf_core.records.summary import Summary
 from rlperf_core.store.local import HTML_REPORT, Records
 from rlperf_core.store.tracking import Syncer
 
+# None of these bears on a result, and a webhook's address is its password.
+_NOT_STORED = {"notify", "serve", "folder", "prometheus", "retention"}
+
 
 def this_machine(settings: Settings, home: Home) -> str:
-    return settings.machine or machine_name(discover(home.root), Records(home).summaries())
+    return settings.machine or machine_name(discover(home.root), Records(home).identities())
 
 
 @contextmanager
@@ -45,9 +48,8 @@ def open_run(
         owner, lambda other: progress.note(f"Waiting for {other} to finish."), settings.lock_wait
     ):
         records = Records(home)
-        known = records.summaries()
-        machine = settings.machine or machine_name(hardware, known)
-        last = next((run for run in reversed(known) if run.machine == machine), None)
+        machine = settings.machine or machine_name(hardware, records.identities())
+        last = next(reversed(records.rows(machine)), None)
         if resume:
             if not last or not _was_cut_short(last, records):
                 raise UsageError(f"{machine} has nothing to resume: its latest run is complete.")
@@ -93,21 +95,18 @@ def open_run(
             run.services.forks.close()
 
 
-def _was_cut_short(run: Summary, records: Records) -> bool:
+def _was_cut_short(run: Row, records: Records) -> bool:
     """Whether it stopped while it measured, wrote its reports, or published."""
     if not run.finished:
         return True
-    if run.tracking or run.profile == IMPORTED:
+    if run.run_id or run.pruned or run.profile == IMPORTED:
         return False
     reported = (records.folder(run.id) / HTML_REPORT).exists()
     return not reported or records.load(run.id).flow_run_id is not None
 
 
 def _storable(settings: Settings) -> dict[str, Any]:
-    # A webhook's address is its password.
-    values = settings.model_dump(
-        mode="json", exclude_unset=True, exclude={"notify", "serve", "folder"}
-    )
+    values = settings.model_dump(mode="json", exclude_unset=True, exclude=_NOT_STORED)
     return dict(redact_within(values))
 
 
@@ -118,5 +117,5 @@ def _resumed(stored: dict[str, Any], current: Settings) -> Settings:
     masked = {key: now.get(key, value) for key, value in kept.items() if "***" in json.dumps(value)}
     return validated(
         Settings,
-        kept | masked | {key: getattr(current, key) for key in ("folder", "notify", "fail_on")},
-    )
+        kept | masked,
+    ).model_copy(update={key: getattr(current, key) for key in (*_NOT_STORED, "fail_on")})

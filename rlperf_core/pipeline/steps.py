@@ -16,7 +16,9 @@ from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.health import CardState, Checkup
 from rlperf_core.records.run import now
 from rlperf_core.reports.files import write_reports
-from rlperf_core.store import readings, tracking
+from rlperf_core.store import pruning, readings, tracking
+
+_PRUNED_AT_ONCE = 100
 
 
 def discover(run: Run, runner: Runner) -> None:
@@ -26,7 +28,7 @@ def discover(run: Run, runner: Runner) -> None:
         return
     record.hardware, record.software = discovery.discover(services.home.root), discovery.software()
     record.machine = settings.machine or discovery.machine_name(
-        record.hardware, services.records.summaries()
+        record.hardware, services.records.identities()
     )
     run.plan = Plan.make(settings, record.hardware, services.home, run.plan.began)
     record.settings.pop("budget_cuts", None)
@@ -43,7 +45,9 @@ def fetch_history(run: Run, runner: Runner) -> None:
     experiment = run.plan.settings.experiment
     try:
         run.services.mlflow.sync(
-            tracking.Request(experiment=experiment, machine=run.record.machine, gpus=gpus)
+            tracking.Request(
+                experiment=experiment, seconds=0, machine=run.record.machine, gpus=gpus
+            )
         )
     except RlperfError as error:
         run.services.progress.note(f"{error} It is judged by the home's history.")
@@ -99,12 +103,36 @@ def conclude(run: Run, runner: Runner) -> None:
 
 def report(run: Run, runner: Runner) -> None:
     write_reports(run.services.records, run.record, run.history.runs)
+    if path := run.plan.settings.prometheus:
+        from rlperf_core.reports import prometheus
+
+        try:
+            prometheus.write(run.plan.settings.resolve(path), prometheus.of_run(run.record))
+        except RlperfError as error:
+            run.services.problems.append(str(error))
+
+
+def prune(run: Run, runner: Runner) -> None:
+    """This machine's old runs, a few at a time, so that setting `retention` delays no run."""
+    records, age = run.services.records, run.plan.settings.retention
+    assert age is not None
+    old = [
+        row for row in pruning.prunable(records, age, run.record.machine) if row.id != run.record.id
+    ]
+    try:
+        pruning.prune(records, old[:_PRUNED_AT_ONCE], age)
+    except RlperfError as error:
+        run.services.progress.note(str(error))
 
 
 def publish(run: Run, runner: Runner) -> None:
     """A dead MLflow loses nothing: the record waits in the home for the next sync."""
     try:
-        run.services.mlflow.sync(tracking.Request(experiment=run.plan.settings.experiment))
+        request = tracking.Request(experiment=run.plan.settings.experiment, first=run.record.id)
+        reply = run.services.mlflow.sync(request)
+        for remark in reply.remarks(apart_from=run.record.id):
+            run.services.progress.note(remark)
+        reply.require(run.record.id)
     except RlperfError as error:
         run.services.problems.append(str(error))
     run.record.tracking = run.services.records.load(run.record.id).tracking

@@ -15,7 +15,7 @@ from rlperf_core.hardware.discovery import discover, software
 from rlperf_core.hardware.gpu_jobs import gpu_users
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
-from rlperf_core.records.run import Change
+from rlperf_core.records.run import EXIT_CODES, Change
 from rlperf_core.store.local import Records
 
 CHANGED = 10
@@ -27,14 +27,14 @@ _BUSY_POLL_SECONDS = 15
 def unannounced_changes(home: Home, machine: str) -> list[Change]:
     """Against the last run, which is on disk, so a change across a reboot counts too."""
     records = Records(home)
-    runs = [run for run in records.summaries() if run.machine == machine and run.verdict]
+    runs = [run for run in records.rows(machine) if run.outcome in EXIT_CODES]
     if not runs:
         return []
     changes = changes_since(records.load(runs[-1].id), discover(home.root), software())
     note = home.note("announced", machine)
     with suppress(OSError):
         written = note.stat().st_mtime
-        pending = runs[-1].started.timestamp() < written > time.time() - _REMIND_SECONDS
+        pending = runs[-1].started < written > time.time() - _REMIND_SECONDS
         if pending and note.read_text() == _text(changes):
             return []
     return changes

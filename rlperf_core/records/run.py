@@ -124,6 +124,11 @@ class Tracking(Model):
     run_id: str
     decisions: int = 0  # How many of the record's decisions MLflow has.
     deleted: bool = False
+    store: int | None = (
+        None  # When its experiment was made. That tells a new database from the old.
+    )
+    published: float | None = None  # When, if this home did. That tells a restored backup.
+    behind: bool = False  # MLflow's copies of its files are not those in the home.
 
 
 class Record(Model):
@@ -153,6 +158,7 @@ class Record(Model):
     ab: AbResult | None = None  # Only in a record of `rlperf ab`.
     flow_run_id: str | None = None
     tracking: Tracking | None = None
+    pruned: bool = False  # Its samples, telemetry, logs and rendered reports were dropped.
 
     @property
     def outcome(self) -> str:

@@ -18,8 +18,9 @@ from rlperf_core.records.run import (
     Tracking,
     outcome,
 )
+from rlperf_core.records.troubles import Trouble, troubles_of
 
-LAYOUT = 3  # Of a summary. A stored one with another layout is made again.
+LAYOUT = 4  # Of a summary. A stored one with another layout is made again.
 GPU_IN_NAME = re.compile(r"(?<![^.])gpu(\d{1,4})(?![^.])")
 
 
@@ -109,6 +110,11 @@ class Summary(BaseModel):
     card_findings: list[tuple[str, int, float]] = []  # Kind, the card's number, and size.
     probes: list[str] = []  # The extra runs that were tried.
     answer: str | None = None  # Of `rlperf ab`.
+    made_of: str = ""  # The hardware in a few words. Machines that share them should be alike.
+    measured: list[str] = []  # The benchmarks that were tried.
+    used_gpus: list[int] = []
+    troubles: dict[str, Trouble] = {}
+    pruned: bool = False
     layout: int = 1
     record_bytes: int = 0
 
@@ -123,6 +129,7 @@ class Summary(BaseModel):
             for name, figure in result.measurements.items() if result.status == "ok" else ():
                 if (metric := record.metrics.get(name)) and metric.verdict:
                     entries[name] = Entry.of(metric, figure, result, record.hardware)
+        tried = [result for result in record.benchmarks if result.status != "skipped"]
         return cls(
             **record.model_dump(include=set(cls.model_fields) & set(Record.model_fields)),
             host=host_signature(record.hardware),
@@ -135,8 +142,19 @@ class Summary(BaseModel):
             card_findings=[(f.kind, number, f.size) for f in record.findings for number in f.gpus],
             probes=[probe.name for probe in record.rechecks if probe.status != "skipped"],
             answer=record.outcome if record.ab else None,
+            made_of=in_a_few_words(record.hardware),
+            measured=sorted(result.name for result in tried),
+            used_gpus=sorted({number for result in tried for number in result.gpus_used}),
+            troubles=troubles_of(record),
             layout=LAYOUT,
         )
+
+
+def in_a_few_words(hardware: Hardware) -> str:
+    names, cpu = [gpu.model or "GPU" for gpu in hardware.visible_gpus], hardware.cpu
+    parts = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
+    usable = f"{cpu.usable:,} CPU{'s' * (cpu.usable != 1)}"
+    return ", ".join([*parts, f"{cpu.model or 'unknown CPU'} ({usable})"])
 
 
 def host_signature(hardware: Hardware) -> str:

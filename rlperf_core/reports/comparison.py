@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rlperf_core.analysis.compare import Comparison, impact
+from rlperf_core.analysis.compare import Column, Comparison, impact
 from rlperf_core.analysis.family import Family
 from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.wording import listing, number
@@ -19,6 +19,8 @@ from rlperf_core.records.run import Metric, Record
 from rlperf_core.reports.published import Published
 from rlperf_core.reports.tables import change, specifications
 
+_CLEAR_LEAD = 1.05
+
 
 def comparison_report(
     records: Sequence[Record],
@@ -27,6 +29,7 @@ def comparison_report(
     full: bool = True,
 ) -> list[Block]:
     labels = [chr(ord("A") + at) if at < 26 else str(at + 1) for at in range(len(records))]
+    published = [p.beside({name for c in comparison.runs for name in c.metrics}) for p in published]
     runs = [
         (
             label,
@@ -50,6 +53,7 @@ def comparison_report(
             blocks.append(
                 Paragraph(f"Cards have their numbers in A, so {label} shows {listing(moves)}.")
             )
+    blocks += section("Steps for the money", _value(labels, comparison.runs))
     rows = [
         (fact, *(value or "none" for value in values))
         for fact, values in comparison.differences.items()
@@ -78,6 +82,33 @@ def comparison_report(
             ],
         )
     return blocks
+
+
+def _value(labels: Sequence[str], runs: Sequence[Column]) -> Iterator[Block]:
+    priced = {label: run for label, run in zip(labels, runs, strict=True) if run.price}
+    if len(priced) < 2:
+        if priced and len({run.machine for run in runs}) > 1:
+            yield Paragraph("Only one of these runs has a price. Give --price once for each.")
+        return
+    rows, wins = [], dict[str, list[str]]()
+    for name in dict.fromkeys(name for run in priced.values() for name in run.steps_for_one):
+        steps = {label: run.steps_for_one.get(name, 0) for label, run in priced.items()}
+        best, second, *_ = sorted(steps, key=lambda label: -steps[label])
+        if steps[second]:
+            lead = steps[best] / steps[second]
+            winner = f"{priced[best].machine} ({best})" if lead >= _CLEAR_LEAD else ""
+            wins.setdefault(winner, []).append(name)
+            cells = (number(value / 1e6) if value else "–" for value in steps.values())
+            rows.append((name, *cells, f"{best}, by {lead:.2f}×" if winner else "level"))
+    said = (
+        f"{winner} gives more steps for the money in {listing(names)}."
+        if winner
+        else f"They are level in {listing(names)}."
+        for winner, names in wins.items()
+    )
+    yield Paragraph(" ".join(said) or "These runs share no workload that counts steps.")
+    header = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
+    yield Table(("Million steps for 1.00", *header, "Better value"), rows, "l" + "r" * len(priced))
 
 
 def _results(
@@ -115,9 +146,10 @@ def _metrics(
         found: list[Metric | None] = [column.metrics.get(name) for column in comparison.runs]
         row = [name, next((metric.unit for metric in found if metric), "")]
         for at, metric in enumerate(found):
-            row.append(
-                number(metric.value) + " (suspect)" * bool(metric.suspect) if metric else "–"
+            mark = comparison.runs[at].troubles.get(name) or (
+                metric and metric.suspect and "suspect"
             )
+            row.append(number(metric.value) + f" ({mark})" * bool(mark) if metric else "–")
             if at:
                 row += [change(metric), impact(metric)] if metric and found[0] else ["", ""]
         rows.append(

@@ -3,28 +3,24 @@
 from collections.abc import Sequence
 
 from rlperf_core.analysis.wording import listing, quantity
-from rlperf_core.document import Block, printable
+from rlperf_core.document import Block, Paragraph, printable
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import ab, markdown
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
-from rlperf_core.reports.tables import metric_table
-from rlperf_core.reports.verdict import advice_blocks, headline, skipped_blocks, verdict_blocks
+from rlperf_core.reports.tables import metric_tables
+from rlperf_core.reports.verdict import advice_blocks, headline, verdict_blocks
 from rlperf_core.store.local import DESCRIPTION, HTML_REPORT, Records
 
 
-def short_report(record: Record) -> list[Block]:
-    """What a terminal shows. The verdict comes last, where the eye lands."""
+def short_report(record: Record, verdict_first: bool = False) -> list[Block]:
+    """What a terminal shows. After a run's progress the verdict comes last, where the eye is."""
     if record.ab:
         return [ab.commands_table(record.ab), *ab.answer_blocks(record.ab)]
-    return [
-        metric_table(record.metrics),
-        *claim_blocks(record),
-        *skipped_blocks(record),
-        *advice_blocks(record),
-        *verdict_blocks(record),
-    ]
+    verdict = verdict_blocks(record)
+    rest = [*metric_tables(record.metrics), *claim_blocks(record), *advice_blocks(record)]
+    return [*verdict, Paragraph(""), *rest] if verdict_first else [*rest, *verdict]
 
 
 def in_brief(record: Record) -> str:
@@ -43,7 +39,7 @@ def job_summary(record: Record) -> str:
         *title_blocks(record),
         *verdict_blocks(record),
         *claim_blocks(record),
-        ab.commands_table(record.ab) if record.ab else metric_table(record.metrics),
+        *([ab.commands_table(record.ab)] if record.ab else metric_tables(record.metrics)),
     ]
     return markdown.render(blocks)
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rlperf_core.document import Block, Heading
+from rlperf_core.document import Block, Heading, tone_of
 from rlperf_core.reports.charts import data_uri
 
 
@@ -19,5 +19,5 @@ def render(blocks: Sequence[Block]) -> str:
     title = next((block.text for block in blocks if isinstance(block, Heading)), "rlperf")
     groups = [(kind.__name__, list(run)) for kind, run in groupby(blocks, key=type)]
     return environment.get_template("report.html").render(
-        title=title, groups=groups, data_uri=data_uri
+        title=title, groups=groups, data_uri=data_uri, tone_of=tone_of
     )

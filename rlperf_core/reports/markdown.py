@@ -30,7 +30,7 @@ def _block(block: Block) -> str:
         case Code(text):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
             return f"{fence}\n{text}\n{fence}"
-        case Table():
+        case Table() if block.rows:
             table = block.without_empty_columns()
             rule = ["--:" if table.is_right(at) else "---" for at in range(len(table.header))]
             rows = [map(_text, table.header), rule, *(map(_prose, row) for row in table.rows)]

@@ -1,6 +1,7 @@
 """Figures that others have published, to stand beside measured ones. They are never judged."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 _HAND_REPORT = (
     "a user's report: time per 8192² product; its bandwidth appears to be one cold pageable copy"
@@ -24,6 +25,16 @@ class Published:
     title: str
     method: str
     figures: dict[str, float]
+    are_highest: bool = False  # Of a sweep over settings.
+
+    def beside(self, ours: Collection[str]) -> "Published":
+        """A highest rate belongs beside our best setting, wherever we looked for one."""
+        best = {name: f"{name}.best" for name in self.figures if self.are_highest}
+        moved = {best[n] if best.get(n) in ours else n: value for n, value in self.figures.items()}
+        method = self.method
+        if any(name in best and name in ours and "envpool" in name for name in moved):
+            method += ". These runs did not search for their best setting, as `standard` does"
+        return replace(self, figures=moved, method=method)
 
 
 def _card(
@@ -32,14 +43,16 @@ def _card(
     teraflops = 2 * 8192**3 / 1e12
     matmul = {
         "gpu0.matmul.fp32": teraflops / fp32_seconds,
+        "gpu0.matmul.fp32.seconds": fp32_seconds,
         "gpu0.matmul.bf16": teraflops / bf16_seconds,
+        "gpu0.matmul.bf16.seconds": bf16_seconds,
     }
     return Published(title, _HAND_REPORT, matmul | rest)
 
 
 def _atari(title: str, *rates: float) -> Published:
     figures = dict(zip((f"atari.{engine}" for engine in _ENGINES), rates, strict=False))
-    return Published(title, _ENVPOOL, figures)
+    return Published(title, _ENVPOOL, figures, are_highest=True)
 
 
 PUBLISHED = {

@@ -7,15 +7,16 @@ from rlperf_core.analysis.compare import impact
 from rlperf_core.analysis.expectations import Expect, claims
 from rlperf_core.analysis.family import Family
 from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.grid import Grid
 from rlperf_core.analysis.wording import duration, number, quantity
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.document import Block, Chart, Heading, Line, Paragraph, Table, section
 from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import Record
+from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import tables
 from rlperf_core.reports.ab import ab_report
-from rlperf_core.reports.verdict import advice_blocks, skipped_blocks, verdict_blocks
+from rlperf_core.reports.verdict import advice_blocks, verdict_blocks
 
 _CHARTED_METRICS, _CHARTED_RUNS = 4, 200
 _TELEMETRY = {
@@ -59,7 +60,7 @@ def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
         *title_blocks(record),
         *verdict_blocks(record),
         *section("Claimed and measured", claim_blocks(record)),
-        *section("Specifications", [tables.specifications(record)]),
+        *section("Specifications", _specifications(record)),
         *_measured(record, leading=True),
         *section("Comparison with the baseline", _against_baseline(record, history)),
         *section("Telemetry during the findings", _telemetry(record)),
@@ -67,6 +68,12 @@ def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
         *section("Advice", advice_blocks(record)),
         *section("Method and versions", _method(record)),
     ]
+
+
+def _specifications(record: Record) -> list[Table]:
+    if record.profile == IMPORTED:
+        return [tables.specifications(record)]
+    return tables.hardware_tables(record.hardware)
 
 
 def _measured(record: Record, leading: bool) -> Iterator[Block]:
@@ -85,11 +92,9 @@ def _measured(record: Record, leading: bool) -> Iterator[Block]:
 
 def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Block]:
     compared = {name: m for name, m in record.metrics.items() if m.baseline is not None}
-    order = list(
-        dict.fromkeys(
-            [*(name for name in Judgement.of(record).troubled if name in compared), *compared]
-        )
-    )
+    troubled, grid = [n for n in Judgement.of(record).troubled if n in compared], Grid(compared)
+    order = list(dict.fromkeys([*troubled, *compared]))
+    yield grid.table("Change on each GPU", tables.change)
     rows = [
         (
             name,
@@ -100,7 +105,7 @@ def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Bl
             "" if m.recheck is None else number(m.recheck),
             m.note or impact(m),
         )
-        for name in order
+        for name in filter(grid.needs_a_row, order)
         for m in [compared[name]]
     ]
     yield Table(
@@ -155,7 +160,7 @@ def _method(record: Record) -> Iterator[Block]:
         sampled = [figure for figure in result.measurements.values() if figure.stopped]
         if result.status != "skipped":
             stops = ", ".join(sorted({figure.stopped or "" for figure in sampled}))
-            samples = str(sum(len(figure.samples) for figure in sampled))
+            samples = "" if record.pruned else str(sum(len(each.samples) for each in sampled))
             tries = str(result.attempts) if result.attempts > 1 else ""
             rows.append(
                 (
@@ -173,7 +178,8 @@ def _method(record: Record) -> Iterator[Block]:
         rows,
         "llrrlrr",
     )
-    yield from skipped_blocks(record)
+    if record.pruned:
+        yield Paragraph("This run was pruned: its samples, telemetry and logs are gone.")
     yield Paragraph(
         ", ".join(f"{name} {version}" for name, version in record.software.items()), "Versions:"
     )

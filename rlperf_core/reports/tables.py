@@ -1,8 +1,10 @@
 """Tables of metrics and of hardware, which several reports share."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
-from rlperf_core.analysis.wording import count, number, quantity
+from rlperf_core.analysis.grid import FEWEST_CARDS, Grid
+from rlperf_core.analysis.wording import count, listing, number, quantity
 from rlperf_core.document import Table
 from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.run import IMPORTED, Metric, Record
@@ -35,6 +37,11 @@ def metric_table(metrics: Mapping[str, Metric]) -> Table:
         if m.verdict
     ]
     return Table(("Metric", "Value", "Unit", "Baseline", "Change", "Verdict", ""), rows, "lrlrr")
+
+
+def metric_tables(metrics: Mapping[str, Metric]) -> list[Table]:
+    grid = Grid({name: metric for name, metric in metrics.items() if metric.verdict})
+    return [grid.table(), metric_table({n: m for n, m in metrics.items() if grid.needs_a_row(n)})]
 
 
 def _known(*parts: tuple[object, str]) -> str:
@@ -76,7 +83,58 @@ def _gpu_rows(gpu: Gpu) -> Iterator[tuple[str, str]]:
     )
 
 
-def hardware_table(hardware: Hardware) -> Table:
+def _card_facts(gpu: Gpu) -> dict[str, str]:
+    """Those in which the cards of one machine are usually alike."""
+    state = gpu.problem or "hidden by CUDA_VISIBLE_DEVICES" * (not gpu.visible)
+    pcie = gpu.pcie
+    return {
+        "Model": _known((gpu.model, "{}"), (gpu.vram_gb, "{} GB"), (state, "{}")),
+        "Limits": _known((gpu.power_limit_w, "{} W"), (gpu.sm_max_mhz, "{} MHz")),
+        "PCIe": _known(
+            (pcie.under_load, "{} under load"), (not pcie.under_load and pcie.max, "{} at most")
+        ),
+    }
+
+
+def _card_grid(gpus: Sequence[Gpu]) -> Table:
+    facts = [_card_facts(gpu) for gpu in gpus]
+    counts = Counter(pair for each in facts for pair in each.items())
+    usual = {name for (name, _), cards in counts.items() if cards > len(gpus) / 2}
+    rows = [
+        (
+            f"gpu{gpu.index}",
+            *(
+                text + " (odd)" * (name in usual and counts[name, text] < len(gpus) / 2)
+                for name, text in each.items()
+            ),
+            gpu.bus_id or "",
+            "" if gpu.numa_node is None else str(gpu.numa_node),
+        )
+        for gpu, each in zip(gpus, facts, strict=True)
+    ]
+    return Table(("GPU", *facts[0], "Bus", "NUMA node"), rows)
+
+
+def _rows_for_all(gpus: Sequence[Gpu], with_facts: bool) -> Iterator[tuple[str, str]]:
+    for name in _card_facts(gpus[0]) if with_facts else ():
+        cards: dict[str, list[str]] = {}
+        for gpu in gpus:
+            cards.setdefault(_card_facts(gpu)[name], []).append(f"gpu{gpu.index}")
+        each = (
+            f"{listing(who, 2) if len(who) < 3 else count(len(who), 'card')}: {text}"
+            for text, who in cards.items()
+        )
+        yield f"GPUs: {name}", "; ".join(each)
+    yield "GPU driver", _known((gpus[0].driver, "{}"), (gpus[0].cuda, "CUDA up to {}"))
+
+
+def hardware_tables(hardware: Hardware) -> list[Table]:
+    if len(hardware.gpus) < FEWEST_CARDS:
+        return [hardware_table(hardware)]
+    return [_card_grid(hardware.gpus), hardware_table(hardware, beside_grid=True)]
+
+
+def hardware_table(hardware: Hardware, beside_grid: bool = False) -> Table:
     cpu, memory, disk, board = hardware.cpu, hardware.memory, hardware.disk, hardware.board
     shape = (
         (cpu.sockets, "socket"),
@@ -85,6 +143,8 @@ def hardware_table(hardware: Hardware) -> Table:
         (cpu.numa_nodes, "NUMA node"),
     )
     rows = [row for gpu in hardware.gpus for row in _gpu_rows(gpu)]
+    if len(hardware.gpus) >= FEWEST_CARDS:
+        rows = list(_rows_for_all(hardware.gpus, not beside_grid))
     if not rows:
         rows.append(("GPU", hardware.gpu_error or "no NVIDIA GPU"))
     rows += [

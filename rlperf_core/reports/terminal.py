@@ -12,7 +12,7 @@ from rich.status import Status
 from rich.text import Text
 
 from rlperf_core.analysis.wording import quantity
-from rlperf_core.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
+from rlperf_core.document import Block, Bullets, Code, Heading, Paragraph, Table, printable, tone_of
 from rlperf_core.records.results import BenchmarkResult
 
 _STYLES = {"pass": "green", "ok": "green", "improved": "green", "warn": "yellow", "skipped": "dim"}
@@ -70,7 +70,9 @@ def _table(table: Table) -> rich_table.Table:
             overflow="fold",
         )
     for row in table.rows:
-        drawn.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in row))
+        drawn.add_row(
+            *(Text(printable(cell), _STYLES.get(tone_of(cell) or cell, "")) for cell in row)
+        )
     return drawn
 
 

@@ -145,7 +145,16 @@ def verdict_blocks(record: Record) -> list[Block]:
         )
     if cuts := record.settings.get("budget_cuts"):
         blocks.append(Paragraph(f"To fit the budget, {cuts}."))
-    return blocks
+    return [*blocks, *_left_out(record), *skipped_blocks(record)]
+
+
+def _left_out(record: Record) -> Iterator[Block]:
+    said = []
+    for key, words in (("only", "all but {} (--only)"), ("skip", "{} (--skip)")):
+        if globs := record.settings.get(key):
+            said.append(words.format(listing(list(map(str, globs)), 12)))
+    if said:
+        yield Paragraph(f"{'; '.join(said)}.", "Left out:")
 
 
 def skipped_blocks(record: Record) -> Iterator[Block]:
@@ -154,7 +163,7 @@ def skipped_blocks(record: Record) -> Iterator[Block]:
         if result.status == "skipped":
             reasons[result.reason or ""].append(result.name)
     for reason, names in reasons.items():
-        yield Paragraph(listing(names, 4 if "GPU" in reason else 40), f"Skipped ({reason}):")
+        yield Paragraph(listing(names, 4 if "GPU" in reason else 12), f"Skipped ({reason}):")
 
 
 def advice_blocks(record: Record, with_code: bool = True) -> Iterator[Block]:

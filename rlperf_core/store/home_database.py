@@ -3,12 +3,16 @@
 import sqlite3
 import subprocess
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
 from rlperf_core.errors import RlperfError
 from rlperf_core.home import Home
 from rlperf_core.processes import python_module
+
+# Relative to the home, because an address cannot hold every character that a folder's name can.
+URI = "sqlite:///mlflow.db"
 
 
 def _opened(database: Path) -> "closing[sqlite3.Connection]":
@@ -23,10 +27,27 @@ def experiment_id(home: Home, name: str) -> int | None:
     return int(row[0]) if row else None
 
 
-def relocate(home: Home) -> None:
+def is_active(home: Home) -> dict[str, bool]:
+    """For every run that it has. MLflow's own search would take 10 ms for each."""
+    with _opened(home.database) as db:
+        return dict(db.execute("SELECT run_uuid, lifecycle_stage = 'active' FROM runs"))
+
+
+def prepare(home: Home) -> None:
+    """A file that is no database is put aside, so that a new one can be filled from the home."""
+    try:
+        with _opened(home.database) as db:
+            tables = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchall()
+        if tables:
+            _relocate(home)
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            raise
+        home.database.rename(f"{home.database}.damaged-{int(time.time())}")
+
+
+def _relocate(home: Home) -> None:
     """MLflow stores absolute artifact paths. Point them at wherever the home is now."""
-    if not home.database.exists():
-        return
     here = home.artifacts.as_uri()
     with _opened(home.database) as db, db:
         moved = db.execute(
@@ -52,8 +73,8 @@ def migrate(home: Home) -> None:
         draft = Path(folder, "draft.db")
         with _opened(draft) as copy:
             original.backup(copy)
-        upgrade = python_module("mlflow", "db", "upgrade", f"sqlite:///{draft}")
-        if subprocess.run(upgrade, check=False).returncode:
+        upgrade = python_module("mlflow", "db", "upgrade", f"sqlite:///{draft.name}")
+        if subprocess.run(upgrade, cwd=folder, check=False).returncode:
             raise RlperfError(
                 f"This MLflow cannot migrate {home.database}, which is unchanged. If a newer "
                 "MLflow wrote it, install that version"

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,11 +12,14 @@ from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.files import write_atomically
 from rlperf_core.home import Home
 from rlperf_core.records.ab import AB
-from rlperf_core.records.run import FORMAT, Record, in_order
+from rlperf_core.records.listing import Row
+from rlperf_core.records.run import FORMAT, Record
 from rlperf_core.records.summary import LAYOUT, Summary
+from rlperf_core.store.index import Index
 
 RECORD, SUMMARY, DESCRIPTION = "record.json", "summary.json", "description.md"
 HTML_REPORT = "report.html"  # Written last, so a run that has it has all its reports.
+PRUNED = ("logs", HTML_REPORT, "report.md", "summary.md", "junit.xml")  # What `prune` removes.
 
 _log = logging.getLogger("rlperf")
 
@@ -49,6 +52,7 @@ class Records:
     def __init__(self, home: Home) -> None:
         self.home = home
         self._reported: set[str] = set()
+        self._index = Index(home, RECORD, self.summary)
 
     def folder(self, run_id: str) -> Path:
         return self.home.records / run_id
@@ -76,23 +80,40 @@ class Records:
     def has(self, run_id: str) -> bool:
         return (self.folder(run_id) / RECORD).exists()
 
-    def summaries(self) -> list[Summary]:
+    def rows(self, machine: str | None = None, with_ab: bool = False) -> list[Row]:
         """The runs that measured a machine, oldest first."""
-        return [run for run in self.everything() if run.profile != AB]
+        return [
+            row
+            for row in self._index.rows()
+            if machine in (None, row.machine) and (with_ab or row.profile != AB)
+        ]
 
-    def everything(self) -> list[Summary]:
-        """Those, and the records of `rlperf ab`. An unreadable one is reported and passed over."""
-        found = []
-        for run_id in os.listdir(self.home.records) if self.home.records.is_dir() else []:  # noqa: PTH208
-            try:
-                found.append(self._summary(run_id))
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except (UsageError, OSError) as error:
-                if run_id not in self._reported:
-                    self._reported.add(run_id)
-                    _log.warning("Leaving out a run: %s", error)
-        return sorted(found, key=lambda summary: (in_order(summary.started), summary.id))
+    def summaries(self, machine: str | None = None) -> list[Summary]:
+        return list(self.summaries_of(self.rows(machine)))
+
+    def summaries_of(self, rows: Iterable[Row]) -> Iterator[Summary]:
+        return filter(None, (self.summary(row.id) for row in rows))
+
+    def identities(self) -> Iterator[Summary]:
+        """The newest run under each host name and set of GPUs, newest first, read lazily."""
+        newest: dict[str, Row] = {}
+        for row in reversed(self.rows()):
+            newest.setdefault(row.identity, row)
+        yield from self.summaries_of(newest.values())
+
+    def summary(self, run_id: str) -> Summary | None:
+        """An unreadable run is reported once, and passed over."""
+        try:
+            if (found := self._summary(run_id)).id != run_id:
+                raise UsageError(f"{self.folder(run_id)} holds run {found.id}. Give it that name.")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (UsageError, OSError) as error:
+            if run_id not in self._reported:
+                self._reported.add(run_id)
+                _log.warning("Leaving out a run: %s", error)
+            return None
+        return found
 
     def _summary(self, run_id: str) -> Summary:
         """summary.json is only a cache, rebuilt whenever the record is newer or another size."""
@@ -113,22 +134,29 @@ class Records:
         return summary
 
     def find(self, reference: str) -> Record:
-        """By a prefix of its id, by its MLflow run id, or `latest`."""
+        """By a prefix of its id, by its MLflow run id, by its machine's name, or `latest`."""
         if reference.isalnum() and self.has(reference):
             return self.load(reference)
-        runs = self.summaries() if reference == "latest" else self.everything()
+        runs = self.rows(with_ab=reference != "latest")
         if not runs:
             raise UsageError(f"There are no runs in {self.home.root}. Start one with `rlperf run`.")
         if reference == "latest":
             return self.load(runs[-1].id)
         ids = [run.id for run in runs if reference and run.id.startswith(reference)]
-        ids = ids or [run.id for run in runs if run.tracking and run.tracking.run_id == reference]
+        ids = ids or [run.id for run in runs if reference and run.run_id == reference]
+        own = [run for run in runs if run.machine == reference and run.profile != AB]
+        named = ([run for run in own if run.counts] or own)[-1].id if own else None
         if len(ids) == 1:
+            if named not in (None, ids[0]):
+                said = "'%s' is read as run %s. The latest run of the machine of that name is %s."
+                _log.warning(said, reference, ids[0], named)
             return self.load(ids[0])
+        if named:
+            return self.load(named)
         if ids:
             raise UsageError(
                 f"'{reference}' fits {len(ids)} runs ({', '.join(ids[:3])}). Give more of the id."
             )
         raise UsageError(
-            f"No run in {self.home.root} fits '{reference}'. `rlperf runs` lists them."
+            f"No run or machine in {self.home.root} fits '{reference}'. `rlperf runs` lists them."
         )

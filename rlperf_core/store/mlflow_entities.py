@@ -9,8 +9,10 @@ from mlflow.entities import Metric, Param, RunTag
 
 from rlperf_core.records.run import Record
 
+NOTE = "mlflow.note.content"
 _MAX_VALUE = 6000
-_MAX_TELEMETRY_POINTS = 200
+# Of each series. MLflow cannot delete a metric, so a run with nothing to explain gets an outline.
+_TELEMETRY_POINTS, _TELEMETRY_OUTLINE = 200, 6
 
 
 def _name(text: str) -> str:
@@ -50,7 +52,7 @@ def tags(record: Record, description: str) -> list[RunTag]:
             f"{d.kind} {d.at:%Y-%m-%d %H:%M}: {d.reason}" for d in record.decisions
         ),
         "prefect.flow_run_id": record.flow_run_id,
-        "mlflow.note.content": description,
+        NOTE: description,
     }
     return [RunTag(key, value[:_MAX_VALUE]) for key, value in values.items() if value]
 
@@ -90,7 +92,9 @@ def metrics(record: Record) -> list[Metric]:
             timed = [(int((elapsed + t) * 1000), value) for t, value in pairs if value is not None]
             series.setdefault(name, []).extend(timed)
         elapsed += result.seconds
+    is_plain = record.verdict == "pass" and record.profile != "burn"
+    most = _TELEMETRY_OUTLINE if is_plain else _TELEMETRY_POINTS
     for name, timed in series.items():  # Steps are milliseconds; the record has every sample.
-        stride = len(timed) // _MAX_TELEMETRY_POINTS + 1
+        stride = len(timed) // most + 1
         points += [(f"telemetry.{name}", value, step) for step, value in timed[::stride]]
     return [Metric(_name(name), value, at, step) for name, value, step in points]

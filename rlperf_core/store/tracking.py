@@ -11,11 +11,11 @@ import subprocess
 import tempfile
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPException
 from typing import IO, Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
@@ -24,22 +24,47 @@ from rlperf_core.errors import RlperfError
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry, redact
 from rlperf_core.processes import owned, python_module
-from rlperf_core.records.run import Tracking
 
 HOME_URI = "home"  # Stands for the home's own database, wherever the home is moved.
-UI_PORT = 5000
+SAVED = "The run is saved in the home, and is published later."
 _DEADLINE = 600
 _PROBE_SECONDS = 3
 _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+# By default a call to a dead server takes four minutes. This still sits out a 429, or a restart.
+_IMPATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
 
 
 class Request(BaseModel):
-    """Publish what is pending; with `machine`, also fetch its history and its GPUs'."""
+    """Publish what MLflow lacks, the newest run first, and follow its deletions."""
 
     experiment: str
-    machine: str | None = None
+    seconds: float = 30  # For publishing. The rest waits for the next request.
+    first: str | None = None  # This run is looked at, whatever its age and the time.
+    skip: list[str] = []
+    machine: str | None = None  # Also fetch its history, and that of its `gpus` elsewhere.
     gpus: list[str] = []
+    survey: bool = False  # Also fetch the latest runs of every machine.
+
+
+class Reply(BaseModel):
+    published: int = 0
+    left: int = 0
+    failed: dict[str, str] = {}  # Why, by run.
+
+    def require(self, *run_ids: str) -> None:
+        if reasons := [self.failed[run_id] for run_id in run_ids if run_id in self.failed]:
+            raise RlperfError(f"{reasons[0]}. {SAVED}")
+
+    def remarks(self, apart_from: str = "") -> Iterator[str]:
+        if others := [run_id for run_id in self.failed if run_id != apart_from]:
+            more = f" and {len(others) - 1:,} more" * (len(others) > 1)
+            yield f"Could not publish run {others[0]}{more}. {self.failed[others[0]]}."
+        if self.left:
+            yield f"MLflow still lacks {self.left:,} older runs. `rlperf sync` publishes them all."
 
 
 def uri_label(home: Home) -> str:
@@ -84,9 +109,9 @@ class Syncer:
         self._worker, self._is_busy = None, False
         self._stack.close()
 
-    def sync(self, request: Request) -> None:
+    def sync(self, request: Request, more_follows: bool = False) -> Reply:
         self.begin(request)
-        self.wait()
+        return self.wait(more_follows)
 
     def begin(self, request: Request) -> None:
         """It works in the background until `wait`."""
@@ -113,22 +138,24 @@ class Syncer:
         running = owned(command, 0, env={**_IMPATIENT, **os.environ}, bufsize=0, **pipes)
         return _Worker(self._stack.enter_context(running), output)
 
-    def wait(self, more_follows: bool = False) -> None:
+    def wait(self, more_follows: bool = False) -> Reply:
         label = uri_label(self._home)
-        if problem := self._problem(label):
+        if isinstance(reply := self._reply(label), str):
             self.close()
-            raise RlperfError(f"{problem}. The run is saved in the home, and is published later.")
+            raise RlperfError(f"{reply}. {SAVED}")
         self._is_busy = False
         # Using the process again saves seconds, but a connection may not survive the run between.
         if label != HOME_URI and not more_follows:
             self.close()
+        return reply
 
-    def _problem(self, label: str) -> str | None:
+    def _reply(self, label: str) -> Reply | str:
+        """Or why there is none."""
         replies = self._worker.process.stdout if self._worker else None
         if not self._worker or not replies or not select.select([replies], [], [], _DEADLINE)[0]:
             return f"MLflow at {label} does not answer"
-        if replies.readline():
-            return None
+        if line := replies.readline():
+            return Reply.model_validate_json(line)
         (output := self._worker.errors).seek(0)
         text, log = redact(output.read().decode(errors="replace")), self._home.logs / "mlflow.log"
         with suppress(OSError):
@@ -137,33 +164,19 @@ class Syncer:
         return f"MLflow ({label}) failed: {cause} (see {log})"
 
 
-def sync(home: Home, request: Request) -> None:
+def sync(home: Home, request: Request) -> Reply:
     with closing(Syncer(home)) as syncer:
-        syncer.sync(request)
+        return syncer.sync(request)
 
 
-def _ui_base(tracking: Tracking) -> str:
-    return (
-        tracking.uri.replace("***@", "").rstrip("/")
-        if tracking.uri.startswith("http")
-        else f"http://127.0.0.1:{UI_PORT}"
-    )
-
-
-# Without this, the UI opens on its pages for language models.
-WORKFLOW = "workflowType=machine_learning"
-
-
-def run_link(tracking: Tracking) -> str:
-    page = f"experiments/{tracking.experiment_id}/runs/{tracking.run_id}"
-    return f"{_ui_base(tracking)}/#/{page}?{WORKFLOW}"
-
-
-def compare_link(runs: Sequence[Tracking]) -> str:
-    def listed(ids: Sequence[str]) -> str:
-        return quote('["' + '","'.join(dict.fromkeys(ids)) + '"]')
-
-    return (
-        f"{_ui_base(runs[0])}/#/compare-runs?runs={listed([run.run_id for run in runs])}"
-        f"&experiments={listed([run.experiment_id for run in runs])}&{WORKFLOW}"
-    )
+def sync_all(home: Home, request: Request, say: Callable[[str], object]) -> Reply:
+    """In short turns, so that a run that ends meanwhile does not wait for all of it."""
+    with closing(Syncer(home)) as syncer:
+        total = Reply()
+        while True:
+            turn = syncer.sync(request.model_copy(update={"skip": list(total.failed)}), True)
+            total.published, total.left = total.published + turn.published, turn.left
+            total.failed |= turn.failed
+            if not turn.left or not (turn.published or turn.failed):
+                return total
+            say(f"{total.published:,} runs are published, and {turn.left:,} are to go.")

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -80,3 +81,40 @@ def mlflow_server(machine, database, port):
     with machine.background(*options.split(), command=command, name="mlflow"):
         eventually(lambda: answers(f"http://127.0.0.1:{port}/health"))
         yield
+
+
+@contextmanager
+def proxy(port, refuse_every=0, answers=None):
+    """In front of a real server, it answers 429 now and then, or replaces what some paths say."""
+    calls = count(1)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if refuse_every and next(calls) % refuse_every == 0:
+                answer = httpx.Response(429)
+            elif self.path in (answers or {}):
+                answer = httpx.Response(200, json=answers[self.path])
+            else:
+                passed = ("Content-Type", "Authorization")
+                headers = {name: self.headers[name] for name in passed if name in self.headers}
+                url = f"http://127.0.0.1:{port}{self.path}"
+                answer = client.request(self.command, url, content=body, headers=headers)
+            self.send_response(answer.status_code)
+            self.send_header("Retry-After", "0")
+            self.send_header("Content-Length", str(len(answer.content)))
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with (
+        httpx.Client(trust_env=False, timeout=60) as client,
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

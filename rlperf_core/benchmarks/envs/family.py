@@ -95,7 +95,12 @@ def row(label: str, usual: Figure) -> tuple[str, ...]:
 
 
 def table(rows: Sequence[Sequence[str]], unit: str) -> Table:
-    header = ("Interval", "Settings", "By rule of thumb", "Gain, taking turns")
+    header = (
+        "Interval",
+        "Settings",
+        "With the usual settings",
+        "Best over usual, timed side by side",
+    )
     return Table(("Engine", f"Highest {unit}", *header), rows, "lrrlrr")
 
 
@@ -155,7 +160,7 @@ class AtariEngines(Engines):
             if (curve := figure.curve("sweep")) and len(curve.points) > 1
         ]
         if lines:
-            title = "Throughput over workers, by rule of thumb"
+            title = "Throughput over workers, with the usual settings"
             yield Chart(title, "workers", "frames/s", lines, doubling=True)
         if "sample_factory" in usual:
             yield Paragraph(

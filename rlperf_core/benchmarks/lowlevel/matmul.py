@@ -41,6 +41,7 @@ class GpuProducts(LowLevel):
     role = "compute"
     needs_cpu = False
     loads_card = True
+    details = ("seconds",)
 
     def limit(self, figure: Figure) -> Limit | None:
         if not (gpu := figure.gpu) or gpu.mig_uuid:
@@ -71,6 +72,7 @@ class CpuProducts(LowLevel):
     name = "cpu_matmul"
     noise = 0.06
     shares_the_host = True
+    details = ("seconds",)
 
     def topics(self, figure: Figure) -> Collection[str]:
         return {"torch"}

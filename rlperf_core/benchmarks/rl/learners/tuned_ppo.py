@@ -157,7 +157,7 @@ class TunedPpo:
             loss.backward()
             nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
             return loss
-        parts, loss = [], torch.zeros(())
+        parts, loss = list[Tensor](), torch.zeros(())
         # One network at a time, while its activations are still in the cache.
         for network, term in zip(self._on_cpu, (_actor_loss, _critic_loss), strict=True):
             output = network(rows[:, :4]).requires_grad_()

@@ -1,0 +1,50 @@
+"""The command that shows every machine on one screen."""
+
+import time
+from collections import defaultdict
+
+from rlperf_core.cli import options as o
+from rlperf_core.errors import RlperfError
+from rlperf_core.home import Home
+
+
+def machines(
+    report: o.Report = None,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Show each machine's verdict, what is wrong with it and since when, and the silent ones."""
+    from rlperf_core.analysis.fleet import mark_outliers
+    from rlperf_core.analysis.standing import standing
+    from rlperf_core.cli import output
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.document import Block, Heading, Paragraph
+    from rlperf_core.pipeline.plan import policy_of
+    from rlperf_core.records.run import now
+    from rlperf_core.reports.fleet import machines_report
+    from rlperf_core.store import tracking
+    from rlperf_core.store.local import Records
+
+    settings, records, problem = load_settings(config), Records(Home.locate(home)), None
+    output.check_writable(json, *report or ())
+    if tracking.uri_label(records.home) != tracking.HOME_URI:
+        records.home.prepare()
+        try:
+            request = tracking.Request(experiment=settings.experiment, seconds=0, survey=True)
+            tracking.sync(records.home, request)
+        except RlperfError as error:
+            problem = f"{str(error).removesuffix(tracking.SAVED)}This is what the home last heard."
+    by_machine = defaultdict(list)
+    for row in records.rows():
+        by_machine[row.machine].append(row)
+    each = (standing(rows, records.summary, time.time()) for rows in by_machine.values())
+    found = sorted(filter(None, each), key=lambda one: one.machine)
+    mark_outliers(found, policy_of(settings))
+    blocks: list[Block] = [Paragraph(problem, "Not current:", "error")] if problem else []
+    blocks += machines_report(found) if found else [Paragraph(f"No runs in {records.home.root}.")]
+    for path in report or ():
+        title = Heading(f"rlperf: machines at {now():%Y-%m-%d %H:%M} UTC", 1)
+        output.write_report(path, [title, *blocks])
+    data = [one.model_dump(exclude={"metrics", "noise"}) for one in found]
+    output.emit(blocks, json, {"machines": data, "problem": problem})

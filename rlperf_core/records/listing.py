@@ -1,0 +1,69 @@
+"""A run in one short row: enough to choose among tens of thousands without opening any."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rlperf_core.records.summary import Summary
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+
+
+class Row(NamedTuple):
+    id: str
+    stamp: str  # Of the record's file, when this row was made from it.
+    machine: str
+    profile: str
+    started: float
+    finished: bool
+    outcome: str
+    identity: str  # Equal for runs that are alike in all that a machine is recognised by.
+    shape: str  # Equal for runs that tried the same benchmarks.
+    models: list[str]  # Of its GPUs.
+    troubles: list[str]
+    decisions: int
+    pruned: bool
+    # Where it is in MLflow, as in its Tracking.
+    run_id: str = ""
+    uri: str = ""
+    experiment_id: str = ""
+    store: int | None = None
+    published: float | None = None
+    deleted: bool = False
+    behind: bool = False  # In its files or its decisions.
+
+    @classmethod
+    def of(cls, run: Summary, stamp: str = "") -> "Row":
+        row = cls(
+            run.id,
+            stamp,
+            run.machine,
+            run.profile,
+            run.started.timestamp(),
+            run.finished is not None,
+            run.outcome,
+            _digest(run.host, run.hostname, run.gpu_uuids, run.named_by_default),
+            _digest(run.measured, run.used_gpus),
+            sorted({card.name for card in run.cards if card.name}),
+            list(run.troubles),
+            len(run.decisions),
+            run.pruned,
+        )
+        if not (where := run.tracking):
+            return row
+        shared = {"run_id", "uri", "experiment_id", "store", "published", "deleted"}
+        behind = where.behind or where.decisions < len(run.decisions)
+        return row._replace(**where.model_dump(include=shared), behind=behind)
+
+    @property
+    def counts(self) -> bool:
+        return self.finished and not self.deleted
+
+
+def oldest_first(rows: Iterable[Row]) -> list[Row]:
+    """As `in_order` has it: what is dated in the future goes first."""
+    soon = time.time() + 60
+    return sorted(rows, key=lambda row: (row.started <= soon, row.started, row.id))

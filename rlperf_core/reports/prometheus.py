@@ -1,0 +1,97 @@
+"""A verdict as a textfile for node_exporter. docs/deployments.md lists the metrics."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from rlperf_core.analysis.card_health.examination import Examination
+from rlperf_core.errors import RlperfError
+from rlperf_core.files import write_atomically
+from rlperf_core.records.judgement import Judgement
+from rlperf_core.records.run import EXIT_CODES, Finding, Record, RunVerdict, now
+
+_LEVELS: Mapping[str | None, int] = {"warn": 1, "fail": 2}
+
+
+class _Textfile:
+    def __init__(self, prefix: str, **labels: str) -> None:
+        self._registry, self._prefix, self._labels = CollectorRegistry(), prefix, labels
+        self._gauges: dict[str, Gauge] = {}
+
+    def add(self, name: str, meaning: str, value: float | None, /, **more: str) -> None:
+        labels = self._labels | more
+        if value is not None:
+            if name not in self._gauges:
+                full = f"{self._prefix}_{name}"
+                self._gauges[name] = Gauge(full, meaning, list(labels), registry=self._registry)
+            gauge = self._gauges[name]
+            (gauge.labels(*labels.values()) if labels else gauge).set(value)
+
+    def add_verdict(self, verdict: RunVerdict | None, findings: Sequence[Finding]) -> None:
+        for each in EXIT_CODES:
+            self.add(
+                "verdict", "1 for its verdict, and 0 for the others.", each == verdict, verdict=each
+            )
+        kinds = Counter(
+            (f.kind, f.severity, gpu) for f in findings for gpu in [*map(str, f.gpus)] or [""]
+        )
+        for (kind, severity, gpu), number in kinds.items():
+            what = {"kind": kind, "severity": severity, "gpu": gpu}
+            self.add("findings", "How many findings it has of this kind.", number, **what)
+
+    def __str__(self) -> str:
+        return generate_latest(self._registry).decode()
+
+
+def of_run(record: Record) -> str:
+    file, judgement = (
+        _Textfile("rlperf", machine=record.machine, profile=record.profile),
+        Judgement.of(record),
+    )
+    ended = record.finished or now()
+    file.add_verdict(judgement.verdict, judgement.findings)
+    file.add("run_timestamp_seconds", "When the run ended.", ended.timestamp())
+    file.add("run_duration_seconds", "How long it took.", (ended - record.started).total_seconds())
+    for name in dict.fromkeys(error.benchmark for error in judgement.errors):
+        file.add("benchmark_error", "1 for a benchmark that could not run.", 1, benchmark=name)
+    for name, metric in judgement.metrics.items():
+        if metric.verdict:
+            which, level = {"metric": name, "unit": metric.unit}, _LEVELS.get(metric.verdict, 0)
+            file.add("metric_value", "A judged figure, in its own unit.", metric.value, **which)
+            file.add("metric_baseline", "What it was compared with.", metric.baseline, **which)
+            file.add("metric_change_ratio", "Its change from that.", metric.change, **which)
+            file.add(
+                "metric_status", "0 if it is fine, 1 if it warns, 2 if it fails.", level, **which
+            )
+            suspect = bool(metric.suspect)
+            file.add("metric_suspect", "1 if it cannot be trusted.", suspect, **which)
+    return str(file)
+
+
+def of_health(
+    verdict: RunVerdict, findings: Sequence[Finding], cards: Sequence[Examination]
+) -> str:
+    file = _Textfile("rlperf_health")
+    file.add_verdict(verdict, findings)
+    file.add("timestamp_seconds", "When the cards were read.", now().timestamp())
+    file.add("gpus", "How many cards were read.", len(cards))
+    for card in cards:
+        which = {"gpu": str(card.gpu), "uuid": card.state.uuid or "", "model": card.name or ""}
+        level = max((_LEVELS[finding.severity] for finding in card.findings), default=0)
+        file.add(
+            "gpu_status", "0 if the card is fine, 1 if it warns, 2 if it fails.", level, **which
+        )
+        file.add(
+            "gpu_unchecked", "How many checks it does not allow.", len(card.not_checked), **which
+        )
+    return str(file)
+
+
+def write(path: Path, text: str) -> None:
+    """Whole or not at all, since node_exporter may read it at any moment."""
+    try:
+        write_atomically(path, text)
+    except OSError as error:
+        raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error

@@ -73,9 +73,8 @@ def main() -> None:
         lines = ("runs", f"show {prefix}", "compare node-3 latest", "machines")
         commands = {line.split()[0]: python_module("rlperf_core", *line.split()) for line in lines}
         commands["judging"] = [sys.executable, __file__]
-        print(
-            f"making the index of {max(SIZES):,}: {seconds(commands['runs'], homes[max(SIZES)]):.1f} s"
-        )
+        first = seconds(commands["runs"], homes[max(SIZES)])
+        print(f"making the index of {max(SIZES):,} runs: {first:.1f} s")
         for name, command in commands.items():
             turns = [[seconds(command, home) for home in homes.values()] for _ in range(TURNS)]
             small, large = map(median, zip(*turns, strict=True))

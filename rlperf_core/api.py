@@ -119,14 +119,21 @@ def check(
     *,
     lower_is_better: str | Sequence[str] = (),
     higher_is_better: str | Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
+    by: str | Sequence[str] = (),
+    newest: str | None = None,
+    day_first: bool | None = None,
+    transposed: bool = False,
     config: str | Path | None = None,
 ) -> "Check":
-    """The last row of a table against the rows above it, whatever the verdict."""
+    """The newest row of a table against the older ones, whatever the verdict."""
     from rlperf_core.pipeline.checking import check_table
     from rlperf_core.pipeline.plan import policy_of
+    from rlperf_core.store.tables import Hints
 
     lower, higher = _globs(lower_is_better), _globs(higher_is_better)
-    return check_table(Path(file), lower, higher, policy_of(_settings(config))).result
+    hints = Hints(lower, higher, _globs(ignore), _globs(by), newest, day_first, transposed)
+    return check_table(Path(file), hints, policy_of(_settings(config)))
 
 
 def ab(

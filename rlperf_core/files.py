@@ -1,25 +1,52 @@
 """Reading files that people saved, and writing files that a crash cannot tear."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rlperf_core.errors import UsageError
 
 # Left to choose among all encodings, the detector misreads Windows-1252.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+MAX_NESTING = 100
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace `path` with `text`. Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to the yielded path. Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name[:200]}.{os.getpid()}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        yield draft
+        with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def too_deep(source: object) -> UsageError:
+    return UsageError(f"{source} is nested deeper than the limit of {MAX_NESTING} levels.")
+
+
+def check_nesting(value: object, source: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        if not (
+            level := [item for items in inner for item in items if isinstance(item, dict | list)]
+        ):
+            return
+    raise too_deep(source)
 
 
 def read_user_text(path: Path, max_mb: int) -> str:

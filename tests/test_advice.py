@@ -86,7 +86,7 @@ def test_the_mujoco_section_has_each_curve_its_limit_and_the_fit():
         "The limit is the policy",
         "| 8 | 4,800 | 8× | 4.80× | 60% |",
         "**Batched population.** Efficiency stays at 90% or more up to 8 processes.",
-        "the batched population is 1.0× the reference loop, and 100% of physics alone",
+        "the batched population is 1.0× the reference loop.",
     ):
         assert said in text
     [chart] = [block for block in blocks if isinstance(block, Chart)]

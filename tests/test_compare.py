@@ -80,7 +80,7 @@ def test_eight_gpus_are_one_grid_with_the_odd_one_marked():
         for n in range(8)
         for name in ("h2d.pinned", "matmul.fp32")
     }
-    cards = [gpu(n, load=(1, 16) if n == 5 else (5, 16)) for n in range(8)]
+    cards = [gpu(n, load=(1, 16) if n == 5 else (5, 16), slot=(5, 16)) for n in range(8)]
     record = run(rates | {"gpu5.h2d.pinned": 3.1}, gpus=cards, again={"gpu5.h2d.pinned": 3.1})
     record.settings["only"] = ["gpu*"]
     for blocks in (short_report(record), run_report(record)):

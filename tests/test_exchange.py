@@ -94,17 +94,18 @@ def test_the_format_is_detected_and_names_and_units_become_ours(text, expected, 
     assert read(tmp_path, "\ufeff" + text.replace("\n", "\r\n"))[0].id == record.id
 
 
-def test_an_import_is_a_baseline_only_if_comparable_or_accepted(tmp_path):
+def test_an_import_is_a_baseline_only_once_it_is_accepted(tmp_path):
     def baseline(record):
         ours = Entry(
             1, "GB/s", Transfer(name="gpu0.h2d").key(), "new", True, None, False, "Transfer"
         )
         return History([Summary.of(record)], "m").baseline(H2D, ours)
 
-    [same_method], [other_method] = read(tmp_path, NVBANDWIDTH, "m"), read(tmp_path, TABLE, "m")
-    assert (baseline(same_method), baseline(other_method)) == ([12.25], [])
-    other_method.decisions.append(Decision(kind="accept", reason="close enough"))
-    assert baseline(other_method) == [12.25]
+    for text in (NVBANDWIDTH, TABLE):
+        [record] = read(tmp_path, text, "m")
+        assert baseline(record) == []
+        record.decisions.append(Decision(kind="accept", reason="close enough"))
+        assert baseline(record) == [12.25]
 
 
 @given(

@@ -26,7 +26,11 @@ NOT_ON_A_NODE = {
     "prefect": ("launching", "orchestration", "flows", "tasks"),
     "httpx": ("orchestration",),
     "mlflow": ("store.mlflow_",),
-    "pandas": ("store.exporting",),
+    "pandas": ("store.exporting", "store.grids", "store.dates"),
+    "pyarrow": ("store.grids",),
+    "dateparser": ("store.dates",),
+    "warp": ("benchmarks.physics.warp",),
+    "mujoco_warp": ("benchmarks.physics.warp",),
     "sample_factory": ("benchmarks.envs.sample_factory_script",),
 }
 

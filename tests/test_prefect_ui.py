@@ -58,6 +58,7 @@ def test_a_custom_rerun_has_fields_and_its_regression_reads_as_a_finding(served,
         return "\n".join(entry["message"] for entry in found)
 
     eventually(lambda: "Finished in state" in logs())
+    page.set_viewport_size({"width": 1400, "height": 4000})  # It draws only the lines in view.
     page.goto(f"{served.ui}/runs/flow-run/{run['id']}")
     [record] = served.finished("new {x}")
     for said in ("probe.bandwidth lost 70%", record.tracking.run_id):

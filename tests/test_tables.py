@@ -147,9 +147,12 @@ def test_multiples_bits_durations_and_stray_rows_are_not_misread(text, values, t
     assert column.values == values
 
 
-def test_check_keeps_machines_apart_and_refuses_newest_first(machine):
+def test_check_keeps_machines_apart_and_says_how_it_read_the_table(machine):
     table = machine.folder / "t.csv"
     table.write_text("machine,fps\nbig,100\nsmall,30\nbig,101\nbig,100\nsmall,30\n")
     assert machine.json("check", table)["metrics"]["fps"]["baseline"] == 30
     table.write_text("date,fps\n2026-03-03,40\n2026-03-02,100\n")
-    assert "newest row first" in machine("check", table, code=2).stderr
+    said = machine("check", table, code=1).stdout
+    assert said.startswith(
+        "Newest: row 2, by its 'date'.\nSeries: all rows are one.\nHigher is better: fps."
+    )

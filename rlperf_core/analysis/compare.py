@@ -12,7 +12,7 @@ from rlperf_core.analysis.detector import Assessment, assess
 from rlperf_core.analysis.diagnose import overall, rate_loss
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.judge import Policy, assessed
-from rlperf_core.analysis.wording import count, number
+from rlperf_core.analysis.wording import count, is_a_speed, number
 from rlperf_core.errors import UsageError
 from rlperf_core.records.run import DIP, Metric, MetricVerdict, Record
 
@@ -39,12 +39,14 @@ class Comparison(BaseModel):
 def impact(metric: Metric) -> str:
     """A change in the words of a report."""
     loss = rate_loss(metric)
+    if metric.baseline == 0 and metric.verdict:
+        return {"fail": "worse", "warn": "worse", "improved": "better"}.get(metric.verdict, "")
     if loss is None:
         return metric.note or "no baseline"
-    worse, better = ("slower", "faster") if _is_a_speed(metric) else ("worse", "better")
+    worse, better = ("slower", "faster") if is_a_speed(metric.unit) else ("worse", "better")
     if metric.note == OTHER_HARDWARE and loss < 1:
         return f"{number(round(1 - loss, 3))}× the rate, on {OTHER_HARDWARE}"
-    size = abs(loss if _is_a_speed(metric) else metric.change or 0)
+    size = abs(loss if is_a_speed(metric.unit) else metric.change or 0)
     if metric.verdict == "fail":
         return f"critical: {size:.0%} {worse}"
     if metric.verdict == "warn" and loss >= 0.01:
@@ -52,10 +54,6 @@ def impact(metric: Metric) -> str:
     if metric.verdict == "improved":
         return f"{size:.0%} {better}"
     return metric.note if metric.note in (DIP, OTHER_HARDWARE) else "within noise"
-
-
-def _is_a_speed(metric: Metric) -> bool:
-    return "/s" in metric.unit or metric.unit in ("s", "ms", "us", "µs", "ns", "min", "h")
 
 
 def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] = ()) -> Comparison:
@@ -148,7 +146,8 @@ def _against(figure: Figure, theirs: Figure | None, policy: Policy) -> Metric:
     found = assess([theirs.value], figure.value, limits, stored.lower_is_better)
     is_other = _is_other_hardware(figure, theirs)
     found = replace(found, verdict="ok") if is_other else _as_the_runs_say(found, stored, earlier)
-    # One at a time: whoever compares two runs wants to see every difference beyond the noise.
+    # Whoever compares two runs wants to see every difference, so none is excused as one of many.
+    found = replace(found, margin=math.inf)
     metric = assessed({figure.name: metric}, {figure.name: found})[0][figure.name]
     if is_other:
         metric.verdict, metric.rule, metric.note = None, None, OTHER_HARDWARE
@@ -169,7 +168,7 @@ def _is_other_hardware(figure: Figure, theirs: Figure) -> bool:
         return False
     is_elsewhere = figure.run.record.machine != theirs.run.record.machine
     disks = not figure.family.needs_cpu and ours.disk.model != other.disk.model
-    return ours.cpu.model != other.cpu.model or (
+    return ours.cpu.lasting_model != other.cpu.lasting_model or (
         is_elsewhere and (ours.cpu.usable != other.cpu.usable or disks)
     )
 

@@ -13,7 +13,7 @@ from rlperf_core.analysis.health import health_findings
 from rlperf_core.analysis.machine import machine_findings, machine_notes
 from rlperf_core.analysis.past import against
 from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
-from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing, quantity
+from rlperf_core.analysis.wording import ACCEPT, count, for_run, is_a_speed, listing, quantity
 from rlperf_core.records.judgement import Judgement, errors_of, verdict_of
 from rlperf_core.records.run import Finding, Metric, Record
 
@@ -203,8 +203,9 @@ def assessed(
             metric.note = f"a lone marginal loss, as noise gives among {len(assessments)} metrics"
         elif found.verdict == "warn" or found.verdict == "fail":
             where = " on other machines with this GPU" if metric.borrowed else ""
+            is_count = metric.lower_is_better and not is_a_speed(metric.unit)
             message = (
-                f"{name} lost {found.loss:.0%} of its rate: "
+                f"{name} {'rose' if is_count else f'lost {found.loss:.0%} of its rate'}: "
                 f"{quantity(metric.value, metric.unit)} against "
                 f"{quantity(found.baseline or 0, metric.unit)} over "
                 f"{count(found.runs, 'run')}{where}."

@@ -1,7 +1,7 @@
-"""The last row of a table against the rows above it, by the same rules as a run."""
+"""The newest row of a table against the older ones, by the same rules as a run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
@@ -9,6 +9,7 @@ from rlperf_core.analysis.diagnose import overall
 from rlperf_core.analysis.judge import Policy, assessed, hidden_losses
 from rlperf_core.analysis.past import Point, against
 from rlperf_core.analysis.thresholds import Thresholds
+from rlperf_core.analysis.wording import number
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
@@ -22,6 +23,24 @@ class Series:
     unit: str
     lower_is_better: bool
     values: Sequence[float | None]
+    lines: Sequence[int] = ()  # Where its rows are in their file.
+    has_direction: bool = True  # Otherwise higher is only taken to be better.
+    is_never_zero: bool = False  # As a rate is, unless nothing ran.
+
+    @property
+    def direction(self) -> str:
+        return "lower" if self.lower_is_better else "higher" if self.has_direction else "unknown"
+
+
+class Reading(BaseModel):
+    """How a table was read."""
+
+    newest_row: int
+    newest_because: str
+    split_by: list[str]
+    directions: dict[str, str]  # In which each metric is better.
+    not_judged: dict[str, str]  # Why, for the other columns.
+    rows_of_other_machines: int = 0
 
 
 class Check(BaseModel):
@@ -29,6 +48,7 @@ class Check(BaseModel):
     metrics: dict[str, Metric]
     findings: list[Finding]
     analysis: list[str]
+    reading: Reading | None = None
 
 
 def _past(series: Series, limits: Thresholds) -> list[Point]:
@@ -46,8 +66,25 @@ def _past(series: Series, limits: Thresholds) -> list[Point]:
     return past
 
 
+def _doubts(columns: Mapping[str, Series], metrics: Mapping[str, Metric]) -> Iterator[Finding]:
+    """What the detector would pass, though no one could call it good."""
+    for name, metric in metrics.items():
+        series, said = columns[name], None
+        if metric.verdict in ("warn", "fail"):
+            continue
+        if series.is_never_zero and metric.value == 0:
+            said = f"{name} is 0, so nothing was measured."
+        elif metric.verdict == "improved" and not series.has_direction:
+            said = (
+                f"{name} rose from {number(metric.baseline or 0)} to {number(metric.value)}, and "
+                "nothing says whether that is good. Give --higher-is-better or --lower-is-better."
+            )
+        if said:
+            yield Finding(kind="doubt", severity="warn", message=said, metrics=[name])
+
+
 def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = ()) -> Check:
-    """`lines` are the rows' numbers in their file."""
+    """`lines` are the rows' numbers in their file, for series that do not have their own."""
     last = {
         name: Measurement(
             value=value, unit=series.unit, judged=True, lower_is_better=series.lower_is_better
@@ -63,16 +100,21 @@ def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = 
         metrics[name] = Metric(
             value=value, unit=series.unit, lower_is_better=series.lower_is_better
         )
-        assessments[name] = against(_past(series, limits), value, limits, series.lower_is_better)
+        found = against(_past(series, limits), value, limits, series.lower_is_better)
+        if found.began is not None and (rows := series.lines or lines):
+            found = replace(found, began=rows[found.began] - 1)
+        assessments[name] = found
 
     def since(place: int) -> str:
-        row = lines[place] if lines else place + 1
-        return f"row {row}. If that is the new normal, remove the rows from before it."
+        return f"row {place + 1}. If that is the new normal, remove the rows from before it."
 
     metrics, findings = assessed(metrics, assessments, since)
     findings.sort(key=lambda finding: finding.severity != "fail")
     analysis = list(overall(run, metrics, {name for f in findings for name in f.metrics}))
     analysis += hidden_losses(assessments)
+    for doubt in list(_doubts(columns, metrics)):
+        findings.append(doubt)
+        metrics[doubt.metrics[0]].verdict = "warn"
     return Check(
         verdict=verdict_of(findings), metrics=metrics, findings=findings, analysis=analysis
     )

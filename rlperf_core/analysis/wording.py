@@ -1,6 +1,7 @@
 """Numbers and lists as people read them."""
 
 import math
+import re
 from collections.abc import Sequence
 
 ACCEPT = "`rlperf baseline accept`"
@@ -51,3 +52,10 @@ def listing(items: Sequence[str], most: int = 4) -> str:
 def count(amount: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{amount:,} {noun}{'' if amount == 1 else plural}"
+
+
+def is_a_speed(unit: str) -> bool:
+    """A rate or a time, of which one can say "slower"."""
+    return bool(
+        re.search(r"(?i)/|^([mnuµμ]?s(ec(ond)?s?)?|\w+seconds|min(ute)?s?|h|[fs]ps)$", unit)
+    )

@@ -72,7 +72,7 @@ _TOPICS = {
     "disk": "^disk|custom",
     "torch": "^gpu|matmul|^rl|reference|custom",
 }
-_STAGES = {"rl": "rl", "mujoco": "mujoco", "atari": "atari"}
+_STAGES = {"links": "links", "rl": "rl", "mujoco": "mujoco", "atari": "atari"}
 _STAGES |= dict.fromkeys(("gpu", "cpu", "disk", "network"), "lowlevel")
 _SECTIONS: dict[Stage, type[Family]] = {
     "lowlevel": LowLevel,

@@ -1,5 +1,6 @@
 """The `rlperf` command."""
 
+import io
 import signal
 import sys
 import traceback
@@ -84,6 +85,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack × and its like.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rlperf")
     except RlperfError as error:

@@ -1,15 +1,18 @@
 """Commands that move results in and out: import and export."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli import table_options as t
 from rlperf_core.cli.upkeep import say
 from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
+_SHOWN = 20
 _FORMATS = {"csv": "csv", "parquet": "parquet", "zip": "bundle", "bundle": "bundle"}
 
 
@@ -18,15 +21,21 @@ def import_files(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help=(
-                "A record or bundle; nvbandwidth, bandwidthTest or SuperBench output; a CSV table."
-            ),
+            help="A record or bundle; a CSV or Parquet table; or the output of nvbandwidth, "
+            "bandwidthTest, nccl-tests or SuperBench.",
         ),
     ],
     machine: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Whose results they are. Default: what the file says."),
     ] = None,
+    lower: t.Lower = None,
+    higher: t.Higher = None,
+    ignore: t.Ignore = None,
+    by: t.By = None,
+    newest: t.Newest = None,
+    dates: t.Dates = None,
+    transposed: t.Transposed = False,
     config: o.Config = None,
     home: o.HomeOption = None,
     json: o.Json = None,
@@ -34,45 +43,45 @@ def import_files(
     """Bring results into the home and MLflow. Importing twice changes nothing."""
     from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Paragraph, Table
+    from rlperf_core.document import Block, Paragraph, Table
+    from rlperf_core.records.run import IMPORTED
     from rlperf_core.reports.files import write_reports
+    from rlperf_core.reports.reading import reading_blocks
     from rlperf_core.store import importing, tracking
     from rlperf_core.store.local import HTML_REPORT, Records
 
     experiment = load_settings(config, machine=machine).experiment
     records = Records(Home.locate(home))
     check_writable(json)
-    arrivals = [arrival for file in files for arrival in importing.read(file, machine)]
+    hints = t.hints(lower, higher, ignore, by, newest, dates, transposed)
+    arrivals = [each for file in files for each in importing.read(file, machine, records, hints)]
     records.home.prepare()
-    data = []
+    data, rows = list[dict[str, object]](), []
     for arrival in arrivals:
         new = importing.keep(records, arrival)
         record = arrival.record
         has_reports = (records.folder(record.id) / HTML_REPORT).exists()
-        is_replaced = new and HTML_REPORT not in arrival.files
+        is_replaced = (new or arrival.updates) and HTML_REPORT not in arrival.files
         if record.finished and not record.pruned and (is_replaced or not has_reports):
             write_reports(records, record, ())
-        data.append(
-            {"id": record.id, "machine": record.machine, "metrics": len(record.metrics), "new": new}
-        )
-    rows = [
-        (
-            str(d["id"]),
-            str(d["machine"]),
-            str(d["metrics"]),
-            "imported" if d["new"] else "already here",
-        )
-        for d in data
-    ]
-    added = sum(bool(d["new"]) for d in data)
-    emit(
-        [
-            Table(("Run", "Machine", "Metrics", ""), rows[-20:], "llr"),
-            Paragraph(f"{added:,} of {len(data):,} were new."),
-        ],
-        json,
-        data,
-    )
+        about = {"id": record.id, "machine": record.machine, "metrics": len(record.metrics)}
+        state = {"new": new, "updated": arrival.updates, "verdict": record.verdict}
+        data.append(about | state | {"notes": arrival.remarks})
+        done = "imported" if new else "updated" if arrival.updates else "already here"
+        rows.append((record.id, record.machine, str(about["metrics"]), record.verdict or "", done))
+    added, updated = (sum(bool(each[key]) for each in data) for key in ("new", "updated"))
+    blocks: list[Block] = [b for a in arrivals if a.reading for b in reading_blocks(a.reading)]
+    blocks.append(Table(("Run", "Machine", "Metrics", "Verdict", ""), rows[-_SHOWN:], "llr"))
+    remarks = list(dict.fromkeys(remark for arrival in arrivals for remark in arrival.remarks))
+    blocks += [Paragraph(remark, "Note:") for remark in remarks[:_SHOWN]]
+    if remarks[_SHOWN:]:
+        blocks.append(Paragraph(f"--json has {len(remarks) - _SHOWN:,} more notes."))
+    for record in (a.record for a in arrivals if a.record.profile == IMPORTED):
+        blocks += [
+            Paragraph(f"run {record.id}: {f.message}", "FAIL", "fail") for f in record.findings
+        ]
+    more = f", and {updated:,} updated" * bool(updated)
+    emit([*blocks, Paragraph(f"{added:,} of {len(data):,} were new{more}.")], json, data)
     ids = [arrival.record.id for arrival in arrivals]
     # An earlier import of the same file may have been killed before it had published.
     if added or any(
@@ -112,6 +121,7 @@ def export(
     from rlperf_core.analysis.wording import count
     from rlperf_core.cli import output
     from rlperf_core.document import Paragraph
+    from rlperf_core.files import replacing
     from rlperf_core.store import exporting
     from rlperf_core.store.local import Records
 
@@ -120,20 +130,23 @@ def export(
         raise UsageError(f"Cannot export {file} as '{asked}'. {suggest(asked, _FORMATS)}")
     output.check_writable(file, json)
     records = Records(Home.locate(home))
-    wanted = {records.find(reference).id for reference in references or ()}
+    wanted = {record.id for record in records.find_all(references or ())}
     rows = records.rows(machine, with_ab=_FORMATS[asked] == "bundle")
     runs = list(records.summaries_of(row for row in rows if not wanted or row.id in wanted))
     if not runs:
         raise UsageError(f"{records.home.root} has no such runs to export.")
+    is_a_stream = file == output.STDOUT or (file.exists() and not file.is_file())
     try:
-        if _FORMATS[asked] == "bundle":
-            exporting.write_bundle(records, runs, file)
-        elif asked == "parquet":
-            exporting.frame(records, runs, all_metrics).to_parquet(file)
-        else:
-            output.write(file, exporting.as_csv(exporting.frame(records, runs, all_metrics), runs))
+        with nullcontext(file) if is_a_stream else replacing(file.resolve()) as draft:
+            if _FORMATS[asked] == "bundle":
+                exporting.write_bundle(records, runs, draft)
+            elif asked == "parquet":
+                exporting.write_parquet(exporting.frame(records, runs, all_metrics), runs, draft)
+            else:
+                table = exporting.frame(records, runs, all_metrics)
+                output.write(draft, exporting.as_csv(table, runs))
     except OSError as error:
-        raise RlperfError(f"Cannot write {file}: {error.strerror}.") from error
+        raise RlperfError(f"Cannot write {file}: {error.strerror or error}.") from error
     if file != output.STDOUT:
         output.emit(
             [Paragraph(f"Wrote {count(len(runs), 'run')} to {file}.")],

@@ -137,7 +137,7 @@ def compare(
         raise UsageError("Give at least two runs, or one run and --published.")
     output.check_writable(json, *report or ())
     records = Records(Home.locate(home))
-    found = [records.find(reference) for reference in references]
+    found = records.find_all(references)
     comparison = analysis.compare(found, policy_of(load_settings(config)), prices or ())
     others = [PUBLISHED[name] for name in names]
     for path in report or ():

@@ -35,7 +35,9 @@ def write(path: Path, text: str) -> None:
     check_writable(path)
     try:
         if path == STDOUT:
-            print(text, end="", flush=True)
+            sys.stdout.flush()
+            sys.stdout.buffer.write(text.encode())  # It is data, whatever the terminal's encoding.
+            sys.stdout.buffer.flush()
         else:
             path.write_text(text, encoding="utf-8")
     except BrokenPipeError:

@@ -10,12 +10,14 @@ from typing import Any
 from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import UsageError
-from rlperf_core.files import read_user_text
+from rlperf_core.files import MAX_NESTING, check_nesting, read_user_text, too_deep
 
 # Tables whose keys are names or globs, and so may hold dots themselves.
 _BY_NAME = ("benchmarks", "thresholds")
 _PARAMETER_TABLES = ("experiment", "env", "kwargs")
 _MAX_MB = 1
+_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\."""
+_LONG_KEY = re.compile(rf"(?m)(?:^[ \t]*+\[{{0,2}}|[{{,])(?:{_PART}){{{MAX_NESTING}}}")
 
 
 def find_config(option: Path | None) -> Path | None:
@@ -39,10 +41,25 @@ def load_settings(
     return validated(Settings, {**values, **given, "folder": file.parent if file else Path.cwd()})
 
 
+def _parsed(text: str, source: object) -> dict[str, Any]:
+    if _LONG_KEY.search(text):  # tomllib would take minutes over it.
+        raise too_deep(source)
+    try:
+        values = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(source) from None
+    except ValueError as error:
+        if isinstance(error, tomllib.TOMLDecodeError):
+            raise
+        raise UsageError(f"{source} holds a number that is too long.") from error
+    check_nesting(values, source)
+    return values
+
+
 def _read(file: Path) -> dict[str, Any]:
     text = read_user_text(file, _MAX_MB)
     try:
-        values = tomllib.loads(text)
+        values = _parsed(text, file)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}.{_hint(text, error)}") from error
     for section in _BY_NAME:
@@ -84,6 +101,8 @@ def _assign(values: dict[str, Any], assignment: str) -> None:
     if not equals or not key:
         raise UsageError(f"--set takes KEY=VALUE, as in --set retries=0, not '{assignment}'.")
     *parents, last = key.replace('"', "").split(".")
+    if len(parents) >= MAX_NESTING:
+        raise too_deep("A key of --set")
     if parents and parents[0] in _BY_NAME:
         parents = [parents[0], ".".join(parents[1:]) or "*"]
     elif parents and re.fullmatch(r"gpu.*|cpu|disk|rl|mujoco|atari", parents[0]):
@@ -93,6 +112,6 @@ def _assign(values: dict[str, Any], assignment: str) -> None:
         if not isinstance(values, dict):
             raise UsageError(f"--set {key}: '{parent}' is a value, not a table.")
     try:
-        values[last] = tomllib.loads(f"value = {text}")["value"]
+        values[last] = _parsed(f"value = {text}", f"--set {key}")["value"]
     except tomllib.TOMLDecodeError:
         values[last] = text

@@ -60,7 +60,9 @@ def machine_name(hardware: Hardware, known: Iterable[Summary] = ()) -> str:
     signature = host_signature(hardware)
     uuids = {gpu.uuid for gpu in hardware.gpus if gpu.uuid}
     digest = hashlib.sha256("|".join([signature, *sorted(uuids)]).encode()).hexdigest()[:6]
-    model = next((gpu.name for gpu in hardware.gpus if gpu.name), hardware.cpu.model or "machine")
+    model = next(
+        (gpu.name for gpu in hardware.gpus if gpu.name), hardware.cpu.lasting_model or "machine"
+    )
     name = "-".join([*re.findall(r"[a-z0-9]+", _NAME_NOISE.sub(" ", model.lower())), digest])
     for run in (run for run in known if run.host == signature):
         same_gpus = uuids & set(run.gpu_uuids) or run.hostname == hardware.os.hostname

@@ -20,6 +20,12 @@ class Cpu(Model):
     max_mhz: float | None = None
     governor: str | None = None
     virtual: bool | None = None
+    known_as: str | None = None  # What the first release read as its model, if that was less.
+
+    @property
+    def lasting_model(self) -> str | None:
+        """A machine's name and history rest on this, so it stays when `model` gets more exact."""
+        return self.model if self.known_as is None else self.known_as or None
 
     def allowed_by_node(self) -> dict[int, list[int]]:
         """The CPUs that this process may use on each NUMA node that has any."""

@@ -1,8 +1,6 @@
 """What cards say of their own state. None always means that a card did not say."""
 
-from datetime import datetime
-
-from rlperf_core.records.base import Model
+from rlperf_core.records.base import Model, When
 
 # NVML's reasons for holding the clocks back.
 SLOWDOWNS = {
@@ -31,7 +29,7 @@ class Fabric(Model):
 class CardState(Model):
     index: int
     uuid: str | None = None
-    at: datetime
+    at: When
     boot: str | None = None  # Counters start again with each.
     problem: str | None = None  # It is lost, or needs a reset.
     corrected: int | None = None

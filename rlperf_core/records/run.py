@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rlperf_core.records.ab import AbResult
-from rlperf_core.records.base import Model
+from rlperf_core.records.base import Model, When
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import Checkup
 from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
@@ -113,7 +113,7 @@ class Decision(Model):
 
     kind: Literal["accept", "reset"]
     reason: str
-    at: datetime = Field(default_factory=now)
+    at: When = Field(default_factory=now)
 
 
 class Tracking(Model):
@@ -138,8 +138,8 @@ class Record(Model):
     reason: str = "manual"
     verdict: RunVerdict | None = None  # None until the run is judged.
     profile: str = "standard"
-    started: datetime = Field(default_factory=now)
-    finished: datetime | None = None
+    started: When = Field(default_factory=now)
+    finished: When | None = None
     settings: dict[str, Any] = {}
     hardware: Hardware = Field(default_factory=Hardware)
     software: dict[str, str] = {}

@@ -160,4 +160,4 @@ def in_a_few_words(hardware: Hardware) -> str:
 def host_signature(hardware: Hardware) -> str:
     """The facts about a host, GPUs aside, that no container or software update changes."""
     cpu, board = hardware.cpu, hardware.board
-    return "|".join(map(str, (cpu.model, cpu.sockets, cpu.cores, board.vendor, board.name)))
+    return "|".join(map(str, (cpu.lasting_model, cpu.sockets, cpu.cores, board.vendor, board.name)))

@@ -28,12 +28,15 @@ _BEFORE_A_RATE = re.compile(
     r"/|per|each|a|[kmgt]i?b|[gt]flops?|(tok|token|img|image|step|frame|sample|op|it|iter|req|"
     r"request|row|byte|episode|update)s?"
 )
-_TIME_WORD = re.compile(r"\b(time|latency|duration|elapsed|runtime|wall|took|lower is better)\b")
+_TIME_WORD = re.compile(r"\b(time|latency|duration|elapsed|runtime|wall|took|walltime|steptime)\b")
 _CLOCK = re.compile(r"(?:(\d+)[:h] ?)?(\d+)[:m] ?(\d\d?(?:\.\d+)?)s?")
 _MISSING = {"", "-", "–", "—", "/", "?", "na", "n/a", "#n/a", "nan", "null", "none", "skipped"}
+_MISSING |= {"[n/a]", "[not supported]", "<na>"}
 _CELL = re.compile(
     r"[~≈]?\s*(\(?)([-+]?)\s*([$€£]?)\s*(\d[\d.,' _]*|[.,]\d+)(e[-+]?\d+)?\)?\s*(\D*)", re.I
 )
+_SPREAD = re.compile(r"(.*?\S) ?(?:±|\+/?-) ?[\d.,]+(?:e[-+]?\d+)? ?(\D*)")
+_LONGEST = 100
 
 
 class CellError(ValueError):
@@ -61,7 +64,9 @@ def clean(text: str) -> str:
     text = (
         "".join(c for c in text if unicodedata.category(c) != "Cf") if not text.isascii() else text
     )
-    return re.sub(r"""^="(.*)"$|^'(?=[-\d])""", r"\1", " ".join(text.split()))
+    # A spreadsheet's guards against reading text as a number or a formula, and Markdown's bold.
+    guarded = r"""^="(.*)"$|^'(?=[-=+@\d])|^\*\*(.+)\*\*$"""
+    return re.sub(guarded, r"\1\2", " ".join(text.split()))
 
 
 def is_missing(text: str) -> bool:
@@ -71,6 +76,10 @@ def is_missing(text: str) -> bool:
 def split(text: str) -> Cell | None:
     if _is_plain(text):
         return Cell(text, 1, "", "")
+    if len(text) > _LONGEST:
+        return None
+    if spread := _SPREAD.fullmatch(text):
+        text = spread[1] + ("" if spread[2] == "%" or not spread[1][-1].isdigit() else spread[2])
     if not (match := _CELL.fullmatch(text)) or re.search(r"[.,]{2}|\.\d{1,2}\.", match[4]):
         return None
     bracket, sign, currency, digits, exponent, unit = match.groups()
@@ -82,36 +91,36 @@ def split(text: str) -> Cell | None:
     return Cell(digits, -size if negative else size, exponent or "", currency or unit * (size == 1))
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", clean(text))  # elapsedTime
     return re.findall(r"/|[^\W_]+", spaced.lower())
 
 
 def names_a_time(header: str) -> bool:
-    words = " ".join(_words(header))
-    return bool(_TIME_WORD.search(words)) and not re.search(r"factor|speed ?up|real time", words)
+    said = " ".join(words(header))
+    return bool(_TIME_WORD.search(said)) and not re.search(r"factor|speed ?up|x real time", said)
 
 
 def as_seconds(text: str) -> str:
     """0:01:30 and 1m30s as "90 s". Other text stays as it is."""
-    if _is_plain(text) or not (clock := _CLOCK.fullmatch(text)):
+    if _is_plain(text) or len(text) > _LONGEST or not (clock := _CLOCK.fullmatch(text)):
         return text
     return f"{int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3]):.4f} s"
 
 
 def time_unit_in(text: str) -> str | None:
     """The time unit that a header or a unit names, unless it is something per time."""
-    words = _words(text)
-    for before, word in zip(["", *words], words, strict=False):
-        # "min reward" is no time, and "reward min" is more likely a minimum than minutes.
-        doubtful = (
-            word in ("min", "h")
-            and len(words) > 1
-            and not re.search(rf"(?i)[(\[]{word}[)\]]", text)
-        )
+    said = words(text)
+    for before, word in zip(["", *said], said, strict=False):
+        # "min reward" is no time, and "min" is more likely a minimum than minutes.
+        doubtful = word in ("min", "h") and not re.search(rf"(?i)[(\[]{word}[)\]]", text)
         if word in _TIME and not _BEFORE_A_RATE.fullmatch(before) and not doubtful:
             return word
     return None
+
+
+def is_time_unit(unit: str) -> bool:
+    return unit.lower() in _TIME or bool(time_unit_in(unit))
 
 
 def _decimal_mark(digits: str) -> str | None:
@@ -156,7 +165,7 @@ def numbers(
             value = float(plain + cell.exponent) * cell.factor
         except ValueError:
             raise CellError(row, f"'{cell.digits}' is not a number") from None
-        if abs(value) == float("inf"):
+        if abs(value) > 1e100:
             raise CellError(row, "the number is too large")
         values.append(value * conversion(cell.unit or unit, unit, row))
     return values, unit

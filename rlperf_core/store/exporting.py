@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlperf_core.records.summary import Summary
+from rlperf_core.store.headings import LOWER_IS_BETTER, LOWER_KEY
 from rlperf_core.store.local import SUMMARY, Records
-from rlperf_core.store.tables import LOWER_IS_BETTER
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -37,6 +37,10 @@ def frame(records: Records, runs: Sequence[Summary], all_metrics: bool = False) 
     return pd.DataFrame(rows, columns=None if rows else list(LABELS))
 
 
+def _better_lower(runs: Sequence[Summary]) -> set[str]:
+    return {name for run in runs for name, entry in run.entries.items() if entry.lower_is_better}
+
+
 def as_csv(table: "DataFrame", runs: Sequence[Summary]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
@@ -48,9 +52,14 @@ def as_csv(table: "DataFrame", runs: Sequence[Summary]) -> str:
         )
 
     # Without this, `check` would read a slower time as a gain.
-    lower = {name for run in runs for name, entry in run.entries.items() if entry.lower_is_better}
-    table = table.rename(columns={name: name + LOWER_IS_BETTER for name in lower})
+    table = table.rename(columns={name: name + LOWER_IS_BETTER for name in _better_lower(runs)})
     return str(table.map(inert).rename(columns=inert).to_csv(index=False))
+
+
+def write_parquet(table: "DataFrame", runs: Sequence[Summary], path: Path) -> None:
+    """Its columns keep their plain names, so the directions go in its metadata."""
+    table.attrs[LOWER_KEY] = sorted(_better_lower(runs))
+    table.to_parquet(path)
 
 
 def write_bundle(records: Records, runs: Sequence[Summary], path: Path) -> None:

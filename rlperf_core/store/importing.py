@@ -1,153 +1,181 @@
 """Files from elsewhere as records. A file is read whole before anything is stored."""
 
-import hashlib
+import json
 import re
 import zipfile
-import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from pathlib import Path
 
-from rlperf_core.benchmarks.names import place_of
+from rlperf_core.analysis.table_check import Reading
 from rlperf_core.errors import UsageError
-from rlperf_core.files import read_user_text
+from rlperf_core.files import check_nesting, read_user_text, too_deep
 from rlperf_core.privacy import redact
 from rlperf_core.records.hardware import Gpu
-from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import IMPORTED, Record
-from rlperf_core.store import tables
-from rlperf_core.store.importers import bandwidth_test, nvbandwidth, superbench, table
+from rlperf_core.store import bundles, grids, tables
+from rlperf_core.store.bundles import MAX_BUNDLE_MB as MAX_BUNDLE_MB
+from rlperf_core.store.importers import bandwidth_test, nccl_tests, nvbandwidth, superbench, table
+from rlperf_core.store.importers.earlier import SOURCE, UNNAMED, find_earlier, take_place_of
 from rlperf_core.store.importers.found import Found
+from rlperf_core.store.importers.recording import fingerprint, record_of
 from rlperf_core.store.local import RECORD, Records, parse_record
 from rlperf_core.store.tracking import HOME_URI
 
-MAX_BUNDLE_MB, MAX_ROWS = 1000, 2000
-# No part may start with a dot, so nothing in a bundle can point outside its run's folder.
-_MEMBER = re.compile(r"([\w-]{1,64})/((?:logs/)?\w[\w.-]{0,200})", re.ASCII)
+MAX_ROWS = 2000
+_TOOLS = (nvbandwidth, bandwidth_test, nccl_tests, superbench)
 
 
 @dataclass
 class Arrival:
     record: Record
-    files: dict[str, str] = field(default_factory=dict)
+    files: bundles.Files = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)  # For whoever imports it.
+    reading: Reading | None = None
+    updates: bool = False  # An earlier import, which read the same results otherwise.
 
 
-def read(path: Path, machine: str | None = None) -> list[Arrival]:
+def read(
+    path: Path,
+    machine: str | None = None,
+    records: Records | None = None,
+    hints: tables.Hints | None = None,
+) -> list[Arrival]:
     """`machine` says whose results these are, in place of whatever the file says."""
-    if zipfile.is_zipfile(path):
-        arrivals = _bundle(path)
-    elif re.match(r'\s*\{[^{]*"format"\s*:', text := read_user_text(path, tables.MAX_MB)):
-        arrivals = [Arrival(parse_record(text, path))]
-    else:
-        return _foreign(path, text, machine)
-    for arrival in arrivals:
-        record = arrival.record
-        record.machine = machine or record.machine
-        if record.tracking and record.tracking.uri == HOME_URI:  # That was another home's MLflow.
-            record.tracking = None
-    return arrivals
+    if grids.is_parquet(path):
+        return _foreign(path, None, machine, records, hints)
+    if path.is_file() and zipfile.is_zipfile(path):
+        runs = bundles.runs_in(path)
+        return [
+            _ours(files.pop(RECORD, str)(), f"{path}: {name}", machine, files)
+            for name, files in runs
+        ]
+    text = read_user_text(path, grids.MAX_MB)
+    if re.match(r'\s*\{[^{]*"format"\s*:', text) or (
+        text.lstrip().startswith("{") and '"rechecks"' in text
+    ):
+        return [_ours(text, path, machine, {})]
+    return _foreign(path, text, machine, records, hints)
 
 
 def keep(records: Records, arrival: Arrival) -> bool:
     """Whether it was new. A whole run replaces an unfinished copy, or its row from a table."""
-    record = arrival.record
+    record, is_new = arrival.record, True
     if records.has(record.id):
         here = records.load(record.id)
-        if here.verdict or not record.verdict:
+        is_new = not here.verdict and bool(record.verdict) and record.profile != IMPORTED
+        if not is_new and not arrival.updates:
             arrival.record = here
             return False
+        if not is_new and record.tracking:
+            record.tracking.behind = True
     for name, text in arrival.files.items():
-        records.write(record.id, name, text)
+        records.write(record.id, name, text())
     records.save(record)
-    return True
+    return is_new
 
 
-def _bundle(path: Path) -> list[Arrival]:
-    runs: dict[str, dict[str, str]] = {}
+def _ours(text: str, source: object, machine: str | None, files: bundles.Files) -> Arrival:
+    arrival = Arrival(record := parse_record(text, source), files)
+    check_nesting(given := json.loads(text), source)
+    record.machine = machine or record.machine
+    if record.tracking and record.tracking.uri == HOME_URI:  # That was another home's MLflow.
+        record.tracking = None
+    times = (given.get(key) for key in ("started", "finished"))
+    if any(isinstance(t, str) and not re.search(r"(?i)[T ].*(z|[-+][\d:]+)$", t) for t in times):
+        arrival.remarks.append(f"The times of run {record.id} have no zone, and were read as UTC.")
+        record.notes += arrival.remarks
+    return arrival
+
+
+def _found_in(
+    path: Path, text: str | None, hints: tables.Hints | None
+) -> tuple[list[Found], Reading | None]:
+    runs, reading, most = list[Found](), None, MAX_ROWS
     try:
-        with zipfile.ZipFile(path) as bundle:
-            members = [member for member in bundle.infolist() if not member.is_dir()]
-            if not any(member.filename.endswith(f"/{RECORD}") for member in members):
+        runs = next(filter(None, (tool.parse(text or "") for tool in _TOOLS)), [])
+        if not runs:
+            if (text or "").lstrip().startswith(("{", "[{", "[[")):
                 raise UsageError(
-                    f"{path} is not an rlperf bundle. Save a spreadsheet as CSV first."
+                    f"{path} is JSON, but no rlperf record, nvbandwidth or SuperBench."
                 )
-            if sum(member.file_size for member in members) > MAX_BUNDLE_MB * 10**6:
-                raise UsageError(f"{path} unpacks to more than the limit of {MAX_BUNDLE_MB} MB.")
-            for member in members:
-                if not (match := _MEMBER.fullmatch(member.filename)):
-                    raise UsageError(
-                        f"{path} holds {member.filename!r}, which no rlperf bundle does."
-                    )
-                runs.setdefault(match[1], {})[match[2]] = bundle.read(member).decode(
-                    errors="replace"
-                )
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError) as error:
-        raise UsageError(f"{path} is damaged: {error}.") from error
-    return [
-        Arrival(parse_record(files.pop(RECORD, ""), f"{path}: {name}"), files)
-        for name, files in runs.items()
-    ]
+            sheet = tables.read_table(path, hints=hints, text=text)
+            most = len(sheet.lines) if table.is_our_export(sheet) else most
+            _check_count(path, len(sheet.lines), most)
+            runs, reading = table.parse(sheet), sheet.reading
+    except RecursionError:
+        raise too_deep(path) from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise UsageError(f"Cannot import {path}: {str(error).partition(chr(10))[0]}.") from error
+    _check_count(path, len(runs), most)
+    return runs, reading
 
 
-def _foreign(path: Path, text: str, machine: str | None) -> list[Arrival]:
-    try:
-        runs = nvbandwidth.parse(text) or bandwidth_test.parse(text) or superbench.parse(text)
-        runs = runs or table.parse(tables.read_table(path))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"Cannot import {path}: {error}.") from error
-    runs = [found for found in runs if found.figures]
-    if not runs:
+def _check_count(path: Path, runs: int, most: int) -> None:
+    if runs > most:
+        raise UsageError(f"{path} has {runs:,} runs; the limit is {MAX_ROWS:,} a file.")
+
+
+def _foreign(
+    path: Path,
+    text: str | None,
+    machine: str | None,
+    records: Records | None,
+    hints: tables.Hints | None,
+) -> list[Arrival]:
+    everything, reading = _found_in(path, text, hints)
+    if not (runs := [found for found in everything if found.figures or found.failures]):
         raise UsageError(f"{path} holds no results.")
-    if len(runs) > MAX_ROWS:
-        raise UsageError(f"{path} has {len(runs):,} runs; the limit is {MAX_ROWS:,} a file.")
     if machine and runs[0].tool == "SuperBench" and len({found.machine for found in runs}) > 1:
         raise UsageError(f"{path} holds several nodes, so --machine cannot name them all.")
-    saved = datetime.fromtimestamp(path.stat().st_mtime, UTC)
-    arrivals = []
+
+    @cache
+    def cards_of(name: str) -> list[Gpu]:
+        rows = (
+            [r for r in records.rows(name) if r.profile != IMPORTED and r.models] if records else []
+        )
+        return records.load(rows[-1].id).hardware.gpus if records and rows else []
+
+    saved, seen, made = datetime.fromtimestamp(path.stat().st_mtime, UTC), Counter[str](), []
     for at, found in enumerate(runs):
-        record = _record(found, at, machine, path)
+        name = machine or found.machine or f"{UNNAMED}{path.stem}"
+        record = record_of(found, name, path.name, cards_of(name) if found.buses else [])
+        first = found.id or fingerprint(found, machine, at)
+        record.id = fingerprint(found, machine, at, seen[first]) if seen[first] else first
+        seen[first] += 1
         record.started = record.finished = found.started or saved - timedelta(
             seconds=len(runs) - 1 - at
         )
-        # The source is kept once, with the file's first run.
-        arrivals.append(Arrival(record, {} if at else {"source.txt": redact(text)}))
         record.settings["source"] = {
             "tool": found.tool,
             "file": path.name,
-            "kept_with": arrivals[0].record.id,
+            "fingerprint": record.id,
         }
+        made.append((found, record))
+    source = redact(text or "")
+    earlier = find_earlier(records, made, source, bool(machine)) if records else {}
+    arrivals = [_arrival(found, record, earlier.get(record.id)) for found, record in made]
+    # The source is kept once, with the first run that it adds or changes.
+    stored = {old.id for old in earlier.values()}
+    keeper = next((a for a in arrivals if a.updates or a.record.id not in stored), arrivals[0])
+    keeper.files, keeper.reading = {SOURCE: lambda: source} if source else {}, reading
+    keeper.remarks += [
+        n
+        for f in everything
+        if not f.figures and not f.failures
+        for n in f.notes or ["A run has no results."]
+    ]
+    for arrival in arrivals:
+        arrival.record.settings["source"]["kept_with"] = keeper.record.id
     return arrivals
 
 
-def _record(found: Found, position: int, machine: str | None, path: Path) -> Record:
-    # From the values, not the bytes: a file saved again, or a table that grew, adds nothing twice.
-    values = sorted((name, f"{figure.value:.9g}") for name, figure in found.figures.items())
-    identity = repr((found.tool, machine or found.machine, found.started or position, values))
-    record = Record(
-        id=found.id or hashlib.sha256(identity.encode()).hexdigest()[:12],
-        machine=machine or found.machine or f"imported-{path.stem}",
-        reason=redact(f"{found.tool}: {found.label or path.name}"),
-        profile=IMPORTED,
-    )
-    record.hardware.gpus = [
-        Gpu(index=index, name=name, driver=found.driver)
-        for index, name in sorted(found.gpus.items())
-    ]
-    for name, figure in found.figures.items():
-        stage, gpu = place_of(name)
-        record.add(
-            BenchmarkResult(
-                name=name,
-                status="ok",
-                stage=stage,
-                gpu=gpu,
-                key=found.keys.get(name, f"{IMPORTED}:{found.tool}"),
-                measurements={name: figure},
-                curves={key: curve for key, curve in found.curves.items() if key.startswith(name)},
-            )
-        )
-    record.benchmarks += [
-        BenchmarkResult(name=name, status="failed", reason=why)
-        for name, why in found.failures.items()
-    ]
-    return record
+def _arrival(found: Found, record: Record, old: Record | None) -> Arrival:
+    arrival = Arrival(record, remarks=list(record.notes))
+    if old and not found.id:  # A row of our export never replaces the run that it came from.
+        take_place_of(old, record, found.started is not None)
+        compared = {"metrics", "verdict", "started", "hardware", "machine"}
+        arrival.updates = old.model_dump(include=compared) != record.model_dump(include=compared)
+    return arrival

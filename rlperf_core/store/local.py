@@ -2,14 +2,15 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.files import write_atomically
+from rlperf_core.files import too_deep, write_atomically
 from rlperf_core.home import Home
 from rlperf_core.records.ab import AB
 from rlperf_core.records.listing import Row
@@ -27,6 +28,8 @@ _log = logging.getLogger("rlperf")
 def parse_record(text: str | bytes, source: object) -> Record:
     try:
         data = json.loads(text)
+    except RecursionError:
+        raise too_deep(source) from None
     except ValueError as error:
         raise UsageError(
             f"{source} is cut short or damaged ({error}). Restore or delete it."
@@ -135,9 +138,16 @@ class Records:
 
     def find(self, reference: str) -> Record:
         """By a prefix of its id, by its MLflow run id, by its machine's name, or `latest`."""
+        return self.find_all([reference])[0]
+
+    def find_all(self, references: Iterable[str]) -> list[Record]:
+        rows = cache(self._index.rows)
+        return [self._find(reference, rows) for reference in references]
+
+    def _find(self, reference: str, rows: Callable[[], list[Row]]) -> Record:
         if reference.isalnum() and self.has(reference):
             return self.load(reference)
-        runs = self.rows(with_ab=reference != "latest")
+        runs = [row for row in rows() if reference != "latest" or row.profile != AB]
         if not runs:
             raise UsageError(f"There are no runs in {self.home.root}. Start one with `rlperf run`.")
         if reference == "latest":

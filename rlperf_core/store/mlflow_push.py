@@ -11,7 +11,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from rlperf_core.privacy import redact
 from rlperf_core.records.listing import Row
-from rlperf_core.records.run import Record
+from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.store import mlflow_entities as entities
 from rlperf_core.store.local import DESCRIPTION, PRUNED, RECORD, SUMMARY, Records
 from rlperf_core.store.mlflow_store import Store, is_absent
@@ -115,7 +115,9 @@ class _Push:
         """The figures go first, so that they arrive even if the files cannot."""
         record, run_id, where = self._record, run.info.run_id, self._record.tracking
         assert where is not None
-        is_new, where.behind = "verdict" not in run.data.tags, True
+        # An import that was read again has other figures, and may have another verdict.
+        is_revised = where.behind and record.profile == IMPORTED
+        is_new, where.behind = is_revised or "verdict" not in run.data.tags, True
         if is_new:
             params = [each for each in entities.params(record) if each.key not in run.data.params]
             self._client.log_batch(run_id, entities.metrics(record), params)

@@ -1,207 +1,378 @@
-"""CSV tables as people save them: one row for each run, one column for each metric."""
+"""Tables from elsewhere. Four things are decided here, and `Reading` says how.
 
-import csv
-import io
+They are which row is newest, which columns split the rows into series, which are metrics, and which
+way each one points. What the file leaves open is refused, with the option that settles it.
+"""
+
 import re
+import shlex
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 from fnmatch import fnmatchcase
+from itertools import groupby, pairwise
 from pathlib import Path
+from statistics import median
 
-from rlperf_core.analysis.table_check import Series
+from rlperf_core.analysis.table_check import Reading, Series
 from rlperf_core.errors import UsageError, suggest
-from rlperf_core.files import read_user_text
-from rlperf_core.store import cells
+from rlperf_core.store import cells, headings
+from rlperf_core.store.grids import MAX_MB as MAX_MB
+from rlperf_core.store.grids import Grid, read_grid
+from rlperf_core.store.headings import LOWER_IS_BETTER as LOWER_IS_BETTER
+from rlperf_core.store.headings import Direction, plain, role_of
+from rlperf_core.store.row_order import Order, find_order
+from rlperf_core.store.totals import without_totals
 
-MAX_MB = 20
-LOWER_IS_BETTER = " (lower is better)"  # Ends such a header in our exports.
-_TITLE_ROWS = 30
+MAX_SERIES = 5000
 _ROWS_FOR_STYLE = 200  # Enough to show which decimal mark a file uses.
-_LABEL = re.compile(
-    r"|#|n[or]\.?|unnamed.*|(run|build|job|row|commit|test)([ _-]?(id|n[or]\.?|number|name"
-    r"|#|index|date))?"
-    r"|id|idx|index|label|(start[ _]?|end[ _]?)?(date|datetime|timestamp)|date[ /_]time"
-    r"|started|day|week"
-    r"|seed|sha|machine|host|profile|reason|verdict|notes?|comments?|driver|cuda|kernel"
-    r"|(.*[ _])?version",
-    re.IGNORECASE,
-)
-_CLOCK_COLUMN = re.compile(r"(start|end|date)?[ _/]?time( ?\(?utc\)?)?", re.IGNORECASE)
-_SUMMARY_ROW = re.compile(
-    r"(grand )?totals?:?|sum|average|avg|mean|median|min|max|std ?(dev)?|stdev|count", re.IGNORECASE
-)
+_VALUE = re.compile(r"value|val|result|reading|measurement")
+_NAMES_A_METRIC = re.compile(r"metric( name)?|measure(ment)?|quantity|variable|key|tag")
+_HYPERFINE = {"mean", "stddev", "median", "user", "system"}  # Its times have no unit.
 
-Row = tuple[int, list[str]]
+
+@dataclass(frozen=True)
+class Hints:
+    """The options that settle what a file leaves open."""
+
+    lower: Sequence[str] = ()
+    higher: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    by: Sequence[str] = ()
+    newest: str | None = None
+    day_first: bool | None = None
+    transposed: bool = False
+
+    def direction(self, *names: str) -> Direction | None:
+        if any(_fits(name, self.lower) for name in names):
+            return "lower"
+        return "higher" if any(_fits(name, self.higher) for name in names) else None
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """Its rows are the oldest first."""
+
     labels: dict[str, list[str]]
     columns: dict[str, Series]
     lines: list[int]  # Where each row is in the file.
+    reading: Reading
+    dates: Sequence[datetime | None] = ()
+    date_doubt: str = ""
+    machines: Sequence[str] = ()
+    # For each series: its heading, and the cells that set it apart from the others.
+    origins: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
 
     def label(self, *names: str) -> list[str]:
         """The first label column with one of these names, or empty cells."""
         found = {name.lower(): values for name, values in self.labels.items()}
         return next((found[name] for name in names if name in found), [""] * len(self.lines))
 
-    def dates(self) -> list[datetime | None]:
-        """Only ISO dates: 01/02 could be either of two days."""
-
-        def parse(text: str) -> datetime | None:
-            try:
-                when = datetime.fromisoformat(text)
-            except ValueError:
-                return None
-            return when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
-
-        return list(map(parse, self.label("started", "date", "timestamp")))
-
-    def of_last_machine(self) -> "Sheet":
-        machines = self.label("machine", "host")
-        rows = [at for at, name in enumerate(machines) if name == machines[-1]]
-        return Sheet(
-            {name: [values[at] for at in rows] for name, values in self.labels.items()},
-            {n: replace(s, values=[s.values[at] for at in rows]) for n, s in self.columns.items()},
-            [self.lines[at] for at in rows],
-        )
-
 
 def read_table(
-    path: Path, lower_is_better: Sequence[str] = (), higher_is_better: Sequence[str] = ()
+    path: Path,
+    lower_is_better: Sequence[str] = (),
+    higher_is_better: Sequence[str] = (),
+    hints: Hints | None = None,
+    text: str | None = None,
+    one_machine: bool = False,
 ) -> Sheet:
-    text = read_user_text(path, MAX_MB)
+    """With `one_machine`, only the rows of the newest row's machine are read."""
+    hints = hints or Hints(lower_is_better, higher_is_better)
+    grid = read_grid(path, text)
     try:
-        delimiter, header, body = _layout(text, path)
-    except csv.Error as error:
-        raise UsageError(f"{path} is not a CSV table: {error}.") from error
-    texts = [[row[at] if at < len(row) else "" for _, row in body] for at in range(len(header))]
-    for at, name in enumerate(header):
-        if cells.names_a_time(name) and not _CLOCK_COLUMN.fullmatch(name):
-            texts[at] = list(map(cells.as_seconds, texts[at]))
-    parsed = [[cells.split(text) for text in column] for column in texts]
-    numeric = [at for at, name in enumerate(header) if _is_metric(name, texts[at], parsed[at])]
-    marks = cells.proven_marks([cell for at in numeric for cell in parsed[at][:_ROWS_FOR_STYLE]])
-    usual = (
-        next(iter(marks)) if len(marks) == 1 else "." if delimiter == "," and not marks else None
-    )
-    columns = {}
-    for at in numeric:
-        name = header[at]
-        if name in columns:
-            raise UsageError(f"{path}: two columns are named '{name}'. Rename one.")
-        try:
-            for row, (text, cell) in enumerate(zip(texts[at], parsed[at], strict=True)):
-                if cell is None and not cells.is_missing(text):
-                    raise cells.CellError(
-                        row, f"'{text}' is not a number. Mend it, or empty the cell"
-                    )
-            values, unit = cells.numbers(parsed[at], usual, _unit_in(name))
-        except cells.CellError as error:
-            raise UsageError(
-                f"{path}, row {body[error.row][0]}, column '{name}': {error}."
-            ) from error
-        timed = cells.time_unit_in(unit) or ("/" not in unit and cells.names_a_time(name))
-        lower = _fits(name, lower_is_better) or (bool(timed) and not _fits(name, higher_is_better))
-        columns[name] = Series(unit, lower, values)
-    if not columns:
+        return _Reader(grid.transposed() if hints.transposed else grid, hints).read(one_machine)
+    except UsageError as error:
         raise UsageError(
-            f"{path} has no column of numbers, apart from labels such as run and date."
-        )
-    for glob in (*lower_is_better, *higher_is_better):
-        if not any(_fits(name, [glob]) for name in columns):
-            raise UsageError(f"No column of {path} matches '{glob}'. {suggest(glob, columns)}")
-    return Sheet(
-        {name: texts[at] for at, name in enumerate(header) if at not in numeric},
-        columns,
-        [line for line, _ in body],
-    )
+            f"{path}{',' if re.match('row |column ', str(error)) else ':'} {error}"
+        ) from None
 
 
 def _fits(name: str, globs: Sequence[str]) -> bool:
     return any(name == glob or fnmatchcase(name.lower(), glob.lower()) for glob in globs)
 
 
-def _unit_in(header: str) -> str:
-    header = header.removesuffix(LOWER_IS_BETTER)
-    bracketed = re.findall(r"[(\[]([^()\[\]]+)[)\]]", header)
-    rate = re.search(r"[^\s(\[_]+/s\b", header)
-    return rate[0] if rate else cells.time_unit_in(header) or (bracketed[-1] if bracketed else "")
+class _Reader:
+    def __init__(self, grid: Grid, hints: Hints) -> None:
+        self._grid, self._hints = (grid := without_totals(grid)), hints
+        if not grid.rows:
+            raise UsageError("it has only totals.")
+        self._lines = [number for number, _ in grid.rows]
+        self._texts: dict[str, list[str]] = {}
+        for name, column in zip(
+            grid.header, zip(*(row for _, row in grid.rows), strict=True), strict=True
+        ):
+            if name in self._texts and any(map(cells.split, column)):
+                raise UsageError(f"two columns are named '{name}'. Rename one.")
+            self._texts.setdefault(name, list(column))
+        self._roles = {name: role_of(name) for name in self._texts}
+        self._has_units = any(plain(name).endswith(("unit", "units")) for name in self._texts)
+        self._left_out: dict[str, str] = {}
 
-
-def _is_metric(name: str, texts: list[str], parsed: list[cells.Cell | None]) -> bool:
-    numbers = [cell for cell in parsed if cell]
-    if _LABEL.fullmatch(name) or not numbers:
-        return False
-    if name.lower() == "time" and all(
-        re.fullmatch(r"\d{10}(\d{3}|\.\d+)?", cell.digits) for cell in numbers
-    ):
-        return False  # Unix timestamps.
-    return 2 * len(numbers) >= sum(not cells.is_missing(text) for text in texts)
-
-
-def _rows(text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    rows = ((reader.line_num, [cells.clean(cell) for cell in row]) for row in reader)
-    return [(line, row) for line, row in rows if any(row)]
-
-
-def _has_number(row: list[str]) -> bool:
-    return any(cells.split(cells.as_seconds(cell)) for cell in row)
-
-
-def _is_bare_number(text: str) -> bool:
-    cell = cells.split(text)
-    return cell is not None and not cell.unit
-
-
-def _delimiter(text: str) -> str:
-    """The one that cuts the most rows alike. A comma wins last, since numbers hold commas too."""
-
-    def agreement(delimiter: str) -> int:
-        widths = Counter(len(row) for _, row in _rows(text[:50_000], delimiter) if len(row) > 1)
-        return max(widths.values(), default=0)
-
-    best = max("\t;|,", key=agreement)
-    return best if agreement(best) else ","
-
-
-def _layout(text: str, path: Path) -> tuple[str, list[str], list[Row]]:
-    declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
-    text = "\n" + text[declared.end() :] if declared else text
-    delimiter = declared[1] if declared else _delimiter(text)
-    rows = _rows(text, delimiter)
-    filled = [sum(map(bool, row)) for _, row in rows]
-    usual = Counter(n for n, (_, row) in zip(filled, rows, strict=True) if _has_number(row))
-    width = max(usual, key=lambda n: (usual[n], n), default=0)
-    # The header is the first full row that has no bare number; what is above it is a title.
-    # A table saved with its index has no name over the first column.
-    headers = (
-        at
-        for at, (_, row) in enumerate(rows[:-1][:_TITLE_ROWS])
-        if not any(map(_is_bare_number, row))
-        and filled[at] + (not row[0]) >= width
-        and (width > 1 or _has_number(rows[at + 1][1]))
-    )
-    if (top := next(headers, None)) is None or not width:
-        raise UsageError(f"{path} needs a row of column names, and rows of numbers under it.")
-    header = rows[top][1]
-    body = [
-        (line, row)
-        for line, row in rows[top + 1 :]
-        if row != header
-        and not row[0].startswith("# ")
-        and not _SUMMARY_ROW.fullmatch(next(filter(None, row)))
-        and (
-            len(header) == 1 or any(row[1:]) or (len(row) > 1 and " " not in row[0])
-        )  # No footnote.
-    ]
-    for line, row in body:
-        if any(row[len(header) :]):
+    def read(self, one_machine: bool) -> Sheet:
+        hints = self._hints
+        order = find_order(self._texts, self._lines, hints.newest, hints.day_first)
+        places = order.places
+        machine = next((n for n, role in self._roles.items() if role == "machine"), None)
+        if machine and one_machine and not hints.by:
+            names = [name.casefold() for name in self._texts[machine]]
+            places = [at for at in places if names[at] == names[places[-1]]]
+        others = len(self._lines) - len(places)
+        self._lines = [self._lines[at] for at in places]
+        self._texts = {name: [texts[at] for at in places] for name, texts in self._texts.items()}
+        keys = self._keys(order)
+        metrics = [
+            name for name in self._texts if name not in keys and self._is_metric(name, order)
+        ]
+        if not metrics:
             raise UsageError(
-                f"{path}, row {line}: it has {len(row)} cells under {len(header)} column "
-                f"names. Put quotes around cells that hold '{delimiter}'."
+                "it has no column of numbers, apart from labels such as run and date. "
+                "--higher-is-better or --lower-is-better makes a column a metric."
             )
-    return delimiter, header, body
+        self._check_layout(metrics)
+        columns, origins = self._series(metrics, keys)
+        if not keys and not hints.by:
+            self._check_unsplit(columns)
+        for glob in (*hints.lower, *hints.higher, *hints.ignore):
+            known = [*self._texts, *columns, *(heading for heading, _ in origins.values())]
+            if not any(_fits(name, [glob]) for name in known):
+                raise UsageError(f"no column matches '{glob}'. {suggest(glob, known)}")
+        columns = {name: each for name, each in columns.items() if not _fits(name, hints.ignore)}
+        reading = Reading(
+            newest_row=self._lines[-1],
+            newest_because=order.why,
+            split_by=keys,
+            directions={name: each.direction for name, each in columns.items()},
+            not_judged=self._left_out,
+            rows_of_other_machines=others,
+        )
+        return Sheet(
+            {name: texts for name, texts in self._texts.items() if name not in metrics},
+            columns,
+            self._lines,
+            reading,
+            [order.dates[at] for at in places] if order.dates else (),
+            order.doubt,
+            self._texts[machine] if machine else (),
+            origins,
+        )
+
+    def _keys(self, order: Order) -> list[str]:
+        """The columns that split the rows into series."""
+        if by := [name for name in self._hints.by if name != "none"]:
+            for name in (name for name in by if name not in self._texts):
+                raise UsageError(f"--by names no column '{name}'. {suggest(name, self._texts)}")
+        if self._hints.by:
+            return by
+        # Where several rows share a date or a run's name, they are figures of different things.
+        stamps = [n for n in self._texts if n in order.columns or self._roles[n] == "number"]
+        moments = list(zip(*(self._texts[name] for name in stamps), strict=True))
+        keys: list[str] = []
+        for name, texts in self._texts.items():
+            role, kinds = self._roles[name], len(set(texts))
+            if kinds < 2 or self._hints.direction(name) or name in order.columns:
+                continue
+            if keys and len(set(self._cells(keys))) == len(set(self._cells([*keys, name]))):
+                continue  # It only says the same again, as a card's name does beside its index.
+            is_shared = (
+                len(set(moments)) < len(moments) == len(set(zip(moments, texts, strict=True)))
+            )
+            is_id = all(text.isdecimal() and int(text[:9]) < 64 for text in texts)
+            is_card = role == "card" and (is_id or not all(map(cells.split, texts)))
+            if kinds < len(texts) and (
+                is_card
+                or (plain(name) == "index" and is_id)
+                or (role == "variant" and (is_shared or _alternates(texts)))
+                or (_NAMES_A_METRIC.fullmatch(plain(name)) and not any(map(cells.split, texts)))
+                or (is_shared and _alternates(texts) and _may_be_a_key(name, texts))
+            ):
+                keys.append(name)
+        return keys
+
+    def _cells(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
+        return zip(*(self._texts[name] for name in names), strict=True)
+
+    def _is_metric(self, name: str, order: Order) -> bool:
+        role, texts = self._roles[name], self._texts[name]
+        is_asked = bool(self._hints.direction(name)) and (
+            role is None
+            or name.lower() in map(str.lower, (*self._hints.lower, *self._hints.higher))
+        )
+        if cells.names_a_time(name) and role != "date":
+            texts = self._texts[name] = list(map(cells.as_seconds, texts))
+        sample = [text for text in texts if text and not cells.is_missing(text)][-1000:]
+        numbers = [cell for cell in map(cells.split, sample) if cell]
+        if _fits(name, self._hints.ignore):
+            why = "as --ignore says"
+        elif not numbers or 2 * len(numbers) < len(sample):
+            why = "a label"
+        elif is_asked:
+            return True
+        elif role in ("counter", "clock", "date") and self._only_counts(name, role, numbers):
+            why = "it only counts up"
+        elif name in order.columns:
+            why = "a label"
+        elif role == "spread":
+            why = "a spread"
+        elif role in (None, "counter", "clock") or _is_figure_after_all(name, role, numbers):
+            return True
+        else:
+            why = "a label"
+        self._left_out |= {name: why} if name else {}
+        return False
+
+    def _only_counts(self, name: str, role: str, numbers: list[cells.Cell]) -> bool:
+        """A time that each row took is a metric. The time since a log began is not."""
+        values = [
+            float(re.sub(r"[,.](?=.*[,.])", "", cell.digits).replace(",", ".") or 0) * cell.factor
+            for cell in numbers
+        ]
+        never_falls = all(a <= b for a, b in pairwise(values))
+        if role == "counter" or not never_falls:
+            return never_falls
+        if name.startswith(("time/", "_")):  # As Stable-Baselines3 and wandb name theirs.
+            return True
+        is_a_log = "counter" in self._roles.values() or "elapsed" in plain(name)
+        return is_a_log and len(values) > 3 and values[-2] > values[0] * len(values) / 2
+
+    def _check_layout(self, metrics: Sequence[str]) -> None:
+        name, texts = next(iter(self._texts.items()))
+        if self._hints.transposed or self._hints.by or len(set(texts)) < max(2, len(texts)):
+            return
+        named = sum(headings.direction_of(text) != "unknown" for text in texts)
+        is_telling = any(headings.direction_of(each) != "unknown" for each in metrics)
+        if name not in metrics and (
+            (_NAMES_A_METRIC.fullmatch(plain(name)) and plain(name) not in ("tag", "key"))
+            or (2 * named > len(texts) and not is_telling and not self._roles[name] == "number")
+        ):
+            raise UsageError(
+                f"it is transposed: it has a row for each metric ('{texts[0]}', '{texts[1]}'), and "
+                "rlperf expects a column for each. Give --transposed, or --by none if the rows "
+                "are runs."
+            )
+
+    def _series(
+        self, metrics: Sequence[str], keys: Sequence[str]
+    ) -> tuple[dict[str, Series], dict[str, tuple[str, dict[str, str]]]]:
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for at, key in enumerate(self._cells(keys) if keys else [()] * len(self._lines)):
+            groups.setdefault(key, []).append(at)
+        if len(groups) * len(metrics) > MAX_SERIES:
+            raise UsageError(
+                f"it has over {MAX_SERIES:,} series, the limit. Give --by or --ignore."
+            )
+        sample = (text for name in metrics for text in self._texts[name][:_ROWS_FOR_STYLE])
+        marks = cells.proven_marks(list(map(cells.split, sample)))
+        mark = next(iter(marks)) if len(marks) == 1 else None if marks else self._grid.decimal_mark
+        # In a long table the figure's name is in a cell, under a heading such as "metric".
+        is_long = len(metrics) == 1 and _VALUE.fullmatch(plain(metrics[0]))
+        naming = [key for key in keys if is_long and self._roles[key] not in ("card", "machine")]
+        columns, origins = {}, {}
+        for metric in metrics:
+            for cells_of_key, rows in groups.items():
+                which = dict(zip(keys, cells_of_key, strict=True))
+                heading = (
+                    " ".join(which.pop(key) for key in naming if plain(key) != "index") or metric
+                )
+                name = heading + "".join(f" [{key} {text}]" for key, text in which.items())
+                columns[name] = self._one_series(metric, heading, name, rows, mark, metrics)
+                origins[name] = heading, which
+        return columns, origins
+
+    def _units_for(self, metric: str, metrics: Sequence[str]) -> list[str] | None:
+        """A column of units belongs to the only metric, or else to the one before it."""
+        names = list(self._texts)
+        for before, name in pairwise(["", *names]):
+            if re.fullmatch(r"(.* )?units?", plain(name)) and name not in metrics:
+                if len(metrics) == 1 or before == metric:
+                    return self._texts[name]
+                if before not in metrics and len(set(self._texts[name])) > 1:
+                    raise UsageError(
+                        f"column '{name}': put it right after the column that it is for."
+                    )
+        return None
+
+    def _one_series(
+        self,
+        column: str,
+        heading: str,
+        name: str,
+        rows: list[int],
+        mark: str | None,
+        metrics: Sequence[str],
+    ) -> Series:
+        texts, lines = [self._texts[column][at] for at in rows], [self._lines[at] for at in rows]
+        parsed = list(map(cells.split, texts))
+        if units := self._has_units and self._units_for(column, metrics):
+            parsed = [
+                c and c._replace(unit=c.unit or units[at])
+                for c, at in zip(parsed, rows, strict=True)
+            ]
+        stated = headings.unit_in(column) or headings.unit_in(heading)
+        is_hyperfine = self._texts.keys() >= _HYPERFINE and column in {*_HYPERFINE, "min", "max"}
+        try:
+            for at, (text, cell) in enumerate(zip(texts, parsed, strict=True)):
+                if cell is None and not cells.is_missing(text):
+                    raise cells.CellError(
+                        at, f"'{text}' is not a number. Mend it, or empty the cell"
+                    )
+            values, unit = cells.numbers(parsed, mark, "s" if is_hyperfine else stated)
+            given = self._hints.direction(column, heading, name)
+            is_time = headings.is_time(heading, unit) and given != "higher"
+            for at in (at for at, x in enumerate(values) if is_time and x is not None and x < 0):
+                raise cells.CellError(
+                    at, f"a time cannot be {texts[at]}. Empty the cell if the run failed"
+                )
+        except cells.CellError as error:
+            raise UsageError(f"row {lines[error.row]}, column '{column}': {error}.") from error
+        direction = given or headings.direction_of(heading, unit)
+        # A time may be 0 where it is always too short to show.
+        is_never_zero = (
+            any(values) if is_time else direction == "higher" and headings.is_rate(heading, unit)
+        )
+        return Series(
+            unit, direction == "lower", values, lines, direction != "unknown", is_never_zero
+        )
+
+    def _check_unsplit(self, columns: dict[str, Series]) -> None:
+        """Rows that alternate between two things would be judged against each other."""
+        for name, texts in self._texts.items():
+            if name in columns or not _may_be_a_key(name, texts) or not _alternates(texts):
+                continue
+            for metric, series in columns.items():
+                groups: dict[str, list[float]] = {}
+                for text, value in zip(texts[:-1], series.values[:-1], strict=True):
+                    groups.setdefault(text, []).extend([value] if value is not None else [])
+                ranked = sorted((each for each in groups.values() if len(each) > 1), key=median)
+                if any(max(a) + abs(max(a)) / 10 < min(b) for a, b in pairwise(ranked)):
+                    raise UsageError(
+                        f"column '{name}': '{metric}' differs with it, so it may split the rows "
+                        f"into series. If so, give --by {shlex.quote(name)}, else --by none."
+                    )
+
+
+def _alternates(texts: Sequence[str]) -> bool:
+    """Rather than change once and stay, as a driver or a branch does."""
+    turns = Counter(text for text, _ in groupby(texts))
+    return sum(times > 1 for times in turns.values()) >= max(2, len(turns) / 2)
+
+
+def _may_be_a_key(name: str, texts: Sequence[str]) -> bool:
+    is_remark = re.fullmatch(
+        r"verdict|status|result|reason|profile|notes?|comments?|day|units?", plain(name)
+    )
+    return (
+        not is_remark
+        and role_of(name) not in ("number", "date", "machine")
+        and not any(map(cells.split, texts[:20]))
+    )
+
+
+def _is_figure_after_all(name: str, role: str, numbers: list[cells.Cell]) -> bool:
+    """`time` may be a duration, `gpu` a load in percent, and `precision` a score."""
+    is_measured = any(cell.unit or not cell.digits.isdecimal() for cell in numbers)
+    if role == "date":
+        return plain(name).endswith("time") and not re.match(r"start|end|date|fin", plain(name))
+    is_vague = role in ("card", "variant") or plain(name) == "result"
+    return is_vague and (is_measured or bool(headings.unit_in(name)) or plain(name) == "result")

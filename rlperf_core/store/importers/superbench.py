@@ -3,6 +3,7 @@
 import json
 import re
 
+from rlperf_core.store.headings import direction_of
 from rlperf_core.store.importers.found import Found, slug
 
 # Our name, and the factor to our unit. Its plain FP16 does not use tensor cores; ours does.
@@ -15,15 +16,17 @@ _OURS = {
     "mem-bw/d2h": ("d2h.pinned", "GB/s", 1),
     "mem-bw/d2d": ("memory", "GB/s", 1),
 }
-_TIMES = re.compile(r"time|overhead|cost|_lat|matmul/")
+_TIMES = re.compile(r"time|overhead|cost|_lat|matmul/|remap")
+_NOT_BLANK = re.compile(r"\S")
 
 
 def parse(text: str) -> list[Found]:
     if not text.lstrip().startswith("{") or not re.search(r'"node"\s*:', text):
         return []
     nodes = []
-    for line in filter(str.strip, text.splitlines()):
-        results = json.loads(line)
+    at, decoder = 0, json.JSONDecoder()
+    while start := _NOT_BLANK.search(text, at):  # One on each line, or laid out over several.
+        results, at = decoder.raw_decode(text, start.start())
         found = Found("SuperBench", machine=str(results.pop("node")))
         for key, value in results.items():
             _add(found, key.lower(), value)
@@ -35,10 +38,17 @@ def _add(found: Found, key: str, value: object) -> None:
     name, rank = match.groups() if (match := re.fullmatch(r"(.*):(\d+)", key)) else (key, None)
     ours = _OURS.get(re.sub(r"(_mem)?_bw$|_flops$", "", name))
     if name.endswith("/return_code"):
-        if value:
-            found.failures[slug(name.partition("/")[0])] = f"return code {value}"
-    elif ours and isinstance(value, int | float):
+        if value not in (0, "0", None):
+            test, where = slug(name.rpartition("/")[0]), f" on rank {rank}" * bool(rank)
+            found.failures[test] = (
+                f"{found.failures.get(test, '')}, return code {value}{where}".strip(", ")
+            )
+    elif ours and isinstance(value, int | float) and abs(value) < 1e100:
         found.add(f"gpu{rank or 0}.{ours[0]}", value * ours[2], ours[1])
     else:  # The file does not say their units.
         parts = ["superbench", *map(slug, name.split("/")), *([f"rank{rank}"] if rank else [])]
-        found.add(".".join(parts), value, "", lower_is_better=bool(_TIMES.search(name)))
+        found.add(".".join(parts), value, "", lower_is_better=_is_better_lower(name))
+
+
+def _is_better_lower(name: str) -> bool:
+    return bool(_TIMES.search(name)) or direction_of(name.rpartition("/")[2]) == "lower"

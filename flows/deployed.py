@@ -67,9 +67,14 @@ def _asked_by(parameters: dict[str, Any]) -> Request:
     return validated(Request, payload | fields, "payload")
 
 
+def _cut(reasons: str) -> str:
+    more = "… (the flow's log has every reason)"
+    return reasons if len(reasons) <= MAX_REASON else reasons[: MAX_REASON - len(more)] + more
+
+
 def _with_waiting(asked: Request) -> Request:
     """Take over the due runs that ask for the same as this one: a burst, or missed schedules."""
-    ours, reasons = _this_run(), [asked.reason]
+    ours, reasons = _this_run(), [redact(asked.reason)]
     if ours.deployment_id is None:
         return asked
     with get_client(sync_client=True) as client:
@@ -80,15 +85,16 @@ def _with_waiting(asked: Request) -> Request:
                 continue
             with suppress(UsageError):  # It is rejected in its own turn.
                 theirs, wish = _asked_by(other.parameters), _asked_by(ours.parameters)
-                together = "; ".join(dict.fromkeys([*reasons, theirs.reason]))
+                reason = redact(theirs.reason)
+                together = "; ".join(dict.fromkeys([*reasons, reason]))
                 fits = len(together) <= MAX_REASON or len(reasons) > _MOST_REASONS
                 if fits and (theirs.profile, theirs.only) == (wish.profile, wish.only):
                     merged: State[Any] = Cancelled(name=api.MERGED, message=str(ours.id))
                     client.set_flow_run_state(other.id, merged, force=True)
-                    if theirs.reason not in reasons and theirs.model_fields_set & {"reason"}:
-                        get_run_logger().info("Also asked for: %s", redact(theirs.reason))
-                        reasons.append(theirs.reason)
-    return asked.model_copy(update={"reason": "; ".join(reasons)[:MAX_REASON]})
+                    if reason not in reasons and theirs.model_fields_set & {"reason"}:
+                        get_run_logger().info("Also asked for: %s", reason)
+                        reasons.append(reason)
+    return asked.model_copy(update={"reason": _cut("; ".join(reasons))})
 
 
 def _measure(request: Request) -> State[Any]:

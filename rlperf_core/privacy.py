@@ -31,7 +31,10 @@ def opt_out_of_telemetry() -> None:
 def _given_secrets(words: Sequence[Any]) -> Iterator[tuple[int, str]]:
     """In a command's words a value is whole, whatever spaces and quotes it holds."""
     for at, word in enumerate(words):
-        before = str(words[at - 1]) if at else ""
+        # A command's line may be continued with a backslash, which leaves a word of its own.
+        before = next(
+            (str(w).strip() for w in reversed(words[max(0, at - 3) : at]) if str(w).strip()), ""
+        )
         name, _, value = str(word).partition("=")
         if re.fullmatch(r"--?[\w.-]+", before) and masking.is_secret(before, str(word)):
             yield at, str(word)
@@ -43,8 +46,8 @@ def secrets_in(values: Any) -> Iterator[str]:
     """Those in parameters, variables or commands. A program may print them under no name."""
     if isinstance(values, Mapping):
         for name, value in values.items():
-            if isinstance(value, str) and masking.is_secret(str(name), value):
-                yield from filter(_stands_out, [value])
+            named = (text for text in _texts_in(name, value) if masking.is_secret(str(name), text))
+            yield from filter(_stands_out, named)
             yield from secrets_in(value)
     elif isinstance(values, list | tuple):
         yield from filter(_stands_out, (value for _, value in _given_secrets(values)))
@@ -55,6 +58,16 @@ def secrets_in(values: Any) -> Iterator[str]:
             # Of a URL's login, the password alone. It is often a word, such as "postgres".
             parts = (found, found.partition(":")[2], found.rpartition(" ")[2])
             yield from (part for part in parts if masking.looks_random(part) or len(part) >= 12)
+
+
+def _texts_in(name: object, value: Any) -> Iterator[str]:
+    """All that stands under a name. Of a table, only what looks like a secret."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        yield from (text for inner in value for text in _texts_in(name, inner))
+    elif isinstance(value, Mapping) and "kind" not in value:  # Not a [custom] table.
+        yield from filter(masking.looks_random, _texts_in(name, list(value.values())))
 
 
 def _stands_out(value: str) -> bool:

@@ -83,6 +83,10 @@ EVERY_MATRIX = {
         (THREE, [EVERY_MATRIX]),
         (THREE_JSON, [EVERY_MATRIX]),
         (
+            f"{HEAD}Running a_latency.\nDevice to Device Latency SM (ns)\n 0\n 0 7",
+            [{"gpu0.nvbandwidth.a_latency": 7}],
+        ),
+        (
             h2d("24 24") + h2d("13 13"),
             [{"gpu0.h2d.pinned": x, "gpu1.h2d.pinned": x} for x in (24, 13)],
         ),
@@ -110,6 +114,7 @@ def test_every_matrix_and_every_run_is_imported(text, expected, machine):
         (HEAD + "ASSERT in expression n > 0 in main() : a.cpp:9\n", "ASSERT"),
         ('{"nvbandwidth": {"error": "[CUDA_ERROR_UNKNOWN]"}}', "CUDA_ERROR_UNKNOWN"),
         ('{"node": "a", "mem-bw/return_code:3": 33, "x/y": 1}', "return code 33 on rank 3"),
+        (NCCL.replace("maxBytes 2048", "maxBytes 1048576"), "before its largest message"),
         (cuda_sample(0, 11).replace("PASS", "FAIL"), "Result = FAIL"),
         (NCCL.replace("63.00 0", "63.00 12"), "12 elements came out wrong"),
     ],

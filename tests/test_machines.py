@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from builders import H100, run, steady
 from driving import COMMAND
-from rlperf_core.records.run import Decision, now
+from rlperf_core.records.run import Decision, Record, now
 from rlperf_core.store.local import Records
 from rlperf_core.store.past import history_of
 
@@ -57,6 +57,19 @@ def test_a_run_that_never_looked_clears_no_fault_and_accepting_does(machine):
     runs[-1].decisions.append(Decision(kind="accept", reason="as built"))
     machine.records.save(runs[-1])
     assert machine.json("machines")["machines"][0]["verdict"] == "pass"
+
+
+def test_several_sick_machines_are_all_outliers_and_dying_runs_are_an_error(machine):
+    for number in range(6):
+        hourly(machine.records, steady(H100 | SLOW if number < 2 else H100, machine=f"n{number}"))
+    for _ in range(2):
+        machine.records.save(Record(machine="n5"))
+    found = machine.json("machines")["machines"]
+    assert [list(each["outliers"]) for each in found] == [list(SLOW)] * 2 + [[]] * 4
+    assert (found[5]["verdict"], found[5]["summary"]) == (
+        "error",
+        "Its last 2 runs did not finish.",
+    )
 
 
 def test_a_machines_name_stands_for_its_latest_run_and_an_id_wins(machine):

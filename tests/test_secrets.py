@@ -43,6 +43,18 @@ S = "Zq81vvXk02"
         f"https://hooks.slack.com/services/T0/B0/{S}",
         f"-----BEGIN RSA PRIVATE KEY-----\n{S}\n-----END RSA PRIVATE KEY-----",
         f"token='{S}",
+        f"train --api-key \\\n    {S}",
+        f"password:\n  {S}",
+        f"OPENAI_KEY_PROD={S} DATA_TOKEN={S} 2FA_TOKEN={S} api_keys={S}",
+        f"api_key=SecretStr('{S}')",
+        f"api_key: str = '{S}'",
+        f"password=ab'{S} --password ab\\ {S}",
+        f"auth=('ann', '{S}')",
+        f'{{"name":"API_KEY","value":"{S}"}}',
+        f"wandb login --relogin {S}; docker login -u a -p {S}; mysql -p{S}",
+        f"Invalid API key provided: {S}",
+        f"<password>{S}</password>",
+        f"ann:{S}@db:5432/x",
     ],
 )
 def test_a_secret_is_masked_however_it_is_spelt(text):
@@ -67,6 +79,9 @@ def test_a_secret_is_masked_however_it_is_spelt(text):
         "http://example.com:8080/a?mail=ann@example.com",
         "its password is in /var/lib/rlperf/prefect/secret",
         "docker run -u 1000:1000",
+        "--env-key CartPole-v1 model_key=resnet50, missing key: observation",
+        "subkey = jax.random.split(k); ms/token: 12.5ms; token_throughput=12,345.6",
+        "python -u train.py:main ssh://git@example.com docker://ubuntu@sha256:ab",
     ],
 )
 def test_what_only_sounds_like_one_stays(text):
@@ -79,6 +94,12 @@ def test_a_commands_secrets_are_masked_where_it_prints_them_bare():
         "command": ["train", "--lr", "3", "--password", "***", "--hub-token=***"]
     }
     assert redact(f"got a b c d e, {S}.", secrets_in({"command": words})) == "got ***, ***."
+
+
+def test_all_that_stands_under_a_secret_name_is_masked():
+    values = {"password": [S + "a"], "credentials": {"value": S + "b"}, "auth": ["ann", S + "c"]}
+    values["command"] = shlex.split(f"train --api-key \\\n {S}d")
+    assert S not in str(redact_within(values))
 
 
 def test_a_database_password_that_is_a_word_masks_no_other_text(monkeypatch):

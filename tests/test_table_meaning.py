@@ -55,9 +55,17 @@ READ = {
         {"elapsed": "fail"},
     ),
     "times under a counter's name": (
-        "run,ms/step,epoch (s) // a,3,3 // b,4,3 // c,12,9",
+        "run,ms/step,epoch (s) // a,3,3 // b,3,3 // c,12,9",
         {"ms/step": "fail", "epoch (s)": "fail"},
     ),
+    "a duration that looks like a date": (
+        "runtime (ms),fps // 45000,200 // 45400,200 // 45100,70",
+        {"runtime (ms)": "ok", "fps": "fail"},
+    ),
+    "a log that was resumed": ("step,fps // 1,200 // 2,200 // 3,200 // 2,70", {"fps": "fail"}),
+    "a device that changed": ("device,fps // cuda,200 // cuda,200 // cpu,70", {"fps": "fail"}),
+    "a title of two cells": ("Machine:,n1 // run,latency // a,1 // b,3", {"latency": "fail"}),
+    "an average by its numbers": ("run,fps // a,200 // b,70 // Average fps,135", {"fps": "fail"}),
     "hyperfine": (
         rows(
             "command,mean,stddev,median,user,system,min,max",
@@ -87,7 +95,7 @@ READ = {
     "a rise in a reward": ("run,reward // a,70 // b,70 // c,200", {"reward": "improved"}),
     "a true maximum": ("run,fps // a,200 // b,70 // Max,200 // min,70", {"fps": "fail"}),
     "a run named max": ("run,fps // ann,200 // bob,201 // max,70", {"fps": "fail"}),
-    "a total with no name": ("run,fps // a,200 // b,70 // ,270", {"fps": "fail"}),
+    "a total with no name": ("run,fps // a,200 // b,200 // c,70 // ,470", {"fps": "fail"}),
     "a driver that changed": ("driver,fps // old,200 // old,201 // new,70", {"fps": "fail"}),
     "thousands of empty columns": ("run,fps" + "," * 7500 + " // a,1" * 3000, {"fps": "ok"}),
 }

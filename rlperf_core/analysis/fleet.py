@@ -7,7 +7,7 @@ from statistics import median
 
 from pydantic import BaseModel
 
-from rlperf_core.analysis.detector import loss_of, spread, to_levels
+from rlperf_core.analysis.detector import MAD_TO_SIGMA, loss_of, to_levels
 from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.judge import Policy
 from rlperf_core.analysis.thresholds import overridden
@@ -53,7 +53,9 @@ def mark_outliers(members: Sequence[Member], policy: Policy) -> None:
         levels = to_levels(values, lower)
         # Of two machines, the faster one is the yardstick.
         centre = max(levels) if len(levels) == 2 else median(levels)
-        measured = spread(levels) if len(levels) >= _FEWEST_FOR_SPREAD else 0
+        # By the median alone, so that several sick machines do not pass for noise.
+        scatter = MAD_TO_SIGMA * median(abs(level - centre) for level in levels)
+        measured = scatter if len(levels) >= _FEWEST_FOR_SPREAD else 0
         family, labels = policy.identify(name, None, {}, "")
         usual = family.thresholds(labels)
         stated = replace(usual, noise=max(m.noise.get(name, usual.noise) for m in group))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
-from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
 _USUAL_AGE = "30d"
@@ -64,6 +64,9 @@ def prune(
     age = parse_age(older_than or _USUAL_AGE, "--older-than")
     age = age if older_than else settings.retention or age
     check_writable(json)
+    if machine and not records.rows(machine):
+        known = suggest(machine, {row.machine for row in records.rows()})
+        raise UsageError(f"{records.home.root} has no run of '{machine}'. {known}")
     rows = pruning.prunable(records, age, machine)
     found = pruning.saving(records, rows, age)
     data = found.model_dump() | {"older_than": age, "done": False}
@@ -72,7 +75,7 @@ def prune(
         emit([Paragraph(f"{said} {span(age)}.")], json, data)
         return
     home_mb, mlflow_mb, prefect_mb = (
-        f"{size / 1e6:,.1f} MB"
+        f"{size / 1e6:,.1f} MB" if size >= 10**6 else f"{size / 1e3:.0f} kB"
         for size in (found.home_bytes, found.mlflow_bytes, found.prefect_bytes)
     )
     offer = (

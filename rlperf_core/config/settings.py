@@ -65,7 +65,9 @@ def parse_age(text: str, name: str) -> float:
     try:
         return TypeAdapter[float](Age).validate_python(text)
     except ValidationError:
-        raise UsageError(f"{name}: {text!r} is not a time with a unit, such as 30d.") from None
+        raise UsageError(
+            f"{name}: {text!r} is not a time such as 30d. The units are w, d, h, m and s."
+        ) from None
 
 
 class Population(Table):

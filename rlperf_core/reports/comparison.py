@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from rlperf_core.analysis.compare import Column, Comparison, impact
 from rlperf_core.analysis.family import Family
 from rlperf_core.analysis.figures import Figures
+from rlperf_core.analysis.grid import Grid
 from rlperf_core.analysis.wording import listing, number
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.document import (
@@ -53,6 +54,9 @@ def comparison_report(
             blocks.append(
                 Paragraph(f"Cards have their numbers in A, so {label} shows {listing(moves)}.")
             )
+    for label, column in zip(labels[1:], comparison.runs[1:], strict=True):
+        if column.metrics.keys().isdisjoint(comparison.runs[0].metrics):
+            blocks.append(Paragraph(f"A and {label} share no metric. `rlperf runs` lists others."))
     blocks += section("Steps for the money", _value(labels, comparison.runs))
     rows = [
         (fact, *(value or "none" for value in values))
@@ -106,9 +110,15 @@ def _value(labels: Sequence[str], runs: Sequence[Column]) -> Iterator[Block]:
         else f"They are level in {listing(names)}."
         for winner, names in wins.items()
     )
-    yield Paragraph(" ".join(said) or "These runs share no workload that counts steps.")
+    yield Paragraph(
+        " ".join(said) or "These runs share no workload with a sound figure in steps a second."
+    )
     header = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
-    yield Table(("Million steps for 1.00", *header, "Better value"), rows, "l" + "r" * len(priced))
+    yield Table(
+        ("Million steps for one unit of money", *header, "Better value"),
+        rows,
+        "l" + "r" * len(priced),
+    )
 
 
 def _results(
@@ -129,7 +139,29 @@ def _results(
         more = (
             block for each in dict.fromkeys(families.values()) for block in each.comparison(runs)
         )
-        yield from section(title, [_metrics(list(families), labels, comparison, published), *more])
+        grids, names = _grids(list(families), labels, comparison, published)
+        yield from section(title, [*grids, _metrics(names, labels, comparison, published), *more])
+
+
+def _grids(
+    names: Sequence[str],
+    labels: Sequence[str],
+    comparison: Comparison,
+    published: Sequence[Published],
+) -> tuple[list[Table], list[str]]:
+    """For runs with many cards. Also the metrics that still need a row of their own."""
+    tables, grids = [], []
+    for label, run in zip(labels, comparison.runs, strict=True):
+        metrics = {name: run.metrics[name] for name in names if name in run.metrics}
+        grids.append(grid := Grid(metrics))
+        tables.append(grid.table(f"Each GPU in {label}"))
+        if any(metric.change is not None for metric in metrics.values()):
+            tables.append(grid.table(f"Change in {label}", change))
+    odd = {name for run in comparison.runs for name in run.troubles}
+    odd |= {name for each in published for name in each.figures}
+    for run, grid in zip(comparison.runs, grids, strict=True):
+        odd |= {n for n, m in run.metrics.items() if grid.needs_a_row(n) or m.verdict == "improved"}
+    return tables, [name for name in names if name in odd]
 
 
 def _metrics(

@@ -43,14 +43,19 @@ def _wrong(machine: Standing) -> str:
     if others := [
         w.subject or "the listing" for w in machine.wrong if w.message != machine.summary
     ]:
-        said.append(f"Also {listing(others, 3)}.")
-    return " ".join(said)
+        said.append(f"There is also trouble with {listing(others, 3)}.")
+    return " ".join([*said, *machine.notes[:2]])
 
 
 def machines_report(machines: Sequence[Standing]) -> list[Block]:
     def urgency(m: Standing) -> tuple[object, ...]:
         rank = _ORDER.index(m.verdict)
-        return min(rank, _ORDER.index("no answer")) if m.silent else rank, not m.outliers, m.machine
+        return (
+            min(rank, _ORDER.index("no answer")) if m.silent else rank,
+            not m.outliers,
+            bool(m.usual_gap_seconds),
+            m.machine,
+        )
 
     ordered = sorted(machines, key=urgency)
     rows = [

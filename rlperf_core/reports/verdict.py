@@ -133,9 +133,9 @@ def verdict_blocks(record: Record) -> list[Block]:
             )
         )
     elif judgement.last_good:
-        blocks.append(
-            Paragraph(f"No hardware or software changed since run {judgement.last_good}.")
-        )
+        other = " other" * any(c.kind == "link" for f in judgement.findings for c in f.causes)
+        said = f"No{other} hardware or software changed since run {judgement.last_good}."
+        blocks.append(Paragraph(said))
     if any(metric.borrowed for metric in judgement.metrics.values()):
         blocks.append(
             Paragraph(

@@ -9,9 +9,10 @@ Dates = list[datetime | None]
 
 _DAY_AND_MONTH = re.compile(r"(?:[^\W\d]+,? )?(\d\d?)([-/.]) ?(\d\d?)\2 ?(?:\d{4}|\d\d)(?![\d.])")
 _YEAR = re.compile(
-    r"(?<![\d.])(?:19|20)\d\d(?![\d,])|(?<=\.)(?:19|20)\d\d\b|\b(?:19|20)\d{6}(?:\b|T)"
+    r"(?<![\d.])(?:19|20)\d\d(?![\d,])|(?<=\.)(?:19|20)\d\d\b|\b(?:19|20)\d{6}(?:\b|[T_])"
 )
 _SHORT_YEAR = re.compile(r"\d\d?[- ][^\W\d]{3,9}[- ]\d\d\b")
+_IN_A_NAME = re.compile(r"^(\d{4}-?\d\d-?\d\d)[_-](\d\d)-?(\d\d)-?(\d\d)$")  # 20260301_120000
 _MOST_SLOW = 500  # dateparser takes milliseconds for each.
 _EXCEL_START, _UNIX_START = datetime(1899, 12, 30, tzinfo=UTC), datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -61,6 +62,7 @@ def _by_pandas(texts: list[str], day_first: bool) -> Dates:
     import pandas as pd
 
     # dateutil reads "GMT+2" as POSIX does, two hours west.
+    texts = [_IN_A_NAME.sub(r"\1 \2:\3:\4", text) for text in texts]
     texts = [re.sub(r" ?(?:GMT|UTC)(?=[-+]\d)", " ", text) for text in texts]
     with warnings.catch_warnings(action="ignore"):
         found = pd.to_datetime(texts, format="mixed", dayfirst=day_first, errors="coerce", utc=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rlperf_core.errors import UsageError
 from rlperf_core.files import read_user_text
 from rlperf_core.store import cells
-from rlperf_core.store.headings import LOWER_IS_BETTER, LOWER_KEY
+from rlperf_core.store.headings import LOWER_IS_BETTER, LOWER_KEY, direction_of, role_of
 
 MAX_MB, MAX_COLUMNS, MAX_CELLS = 20, 5000, 20_000_000
 _TITLE_ROWS, _SPARE_CELLS = 30, 1_000_000
@@ -157,6 +157,11 @@ def _is_bare_number(text: str) -> bool:
     return cell is not None and not cell.unit
 
 
+def _known_names(row: list[str]) -> int:
+    names = (cell for cell in row[:50] if cell and not cell.endswith(":") and cell[0] not in "([")
+    return sum(bool(role_of(name)) or direction_of(name) != "unknown" for name in names)
+
+
 def _header_place(rows: list[Row], path: Path) -> int:
     """The first full row that has no bare number. What is above it is a title."""
     sample = [row for _, row in rows[:1000]]
@@ -166,7 +171,14 @@ def _header_place(rows: list[Row], path: Path) -> int:
     for at, row in enumerate(sample[:-1][:_TITLE_ROWS] if width else ()):
         is_full = filled[at] + (not row[0]) >= width  # A saved index has no name.
         is_title = filled[at] == 1 and (not _has_number(sample[at + 1]) or (row[0] and width > 1))
-        if is_full and not is_title and not any(map(_is_bare_number, row)):
+        below = sample[at + 1]
+        is_title = is_title or (not _has_number(below) and _known_names(below) > _known_names(row))
+        if (
+            is_full
+            and not is_title
+            and not row[0].endswith(":")
+            and not any(map(_is_bare_number, row))
+        ):
             return at
     raise UsageError(f"{path} needs a row of column names, and rows of numbers under it.")
 
@@ -179,4 +191,10 @@ def _without_notes(rows: list[Row]) -> list[Row]:
 
     lone = {number for number, row in rows if len(row) > 1 and not any(row[1:])}
     looks = {look(row[0]) for number, row in rows if number not in lone} if lone else set()
-    return [(n, row) for n, row in rows if n not in lone or not looks or look(row[0]) in looks]
+    stems = {re.sub(r"\d+", "0", row[0]) for n, row in rows if n not in lone} if lone else set()
+
+    def is_a_run(text: str) -> bool:
+        stem = re.sub(r"\d+", "0", text.partition(" ")[0])  # As in "r7 crashed".
+        return not looks or look(text) in looks or ("0" in stem and stem != "0" and stem in stems)
+
+    return [(n, row) for n, row in rows if n not in lone or is_a_run(row[0])]

@@ -95,7 +95,7 @@ def _found_in(
 ) -> tuple[list[Found], Reading | None]:
     runs, reading, most = list[Found](), None, MAX_ROWS
     try:
-        runs = next(filter(None, (tool.parse(text or "") for tool in _TOOLS)), [])
+        runs = [found for tool in _TOOLS for found in tool.parse(text or "")]
         if not runs:
             if (text or "").lstrip().startswith(("{", "[{", "[[")):
                 raise UsageError(

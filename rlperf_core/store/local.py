@@ -162,6 +162,8 @@ class Records:
                 _log.warning(said, reference, ids[0], named)
             return self.load(ids[0])
         if named:
+            if not own[-1].finished and own[-1].id != named:
+                _log.warning("A later run of that machine, %s, did not finish.", own[-1].id)
             return self.load(named)
         if ids:
             raise UsageError(

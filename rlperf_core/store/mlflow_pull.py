@@ -45,14 +45,14 @@ def _worth_asking_about(
 ) -> list[Row]:
     """A server takes 10 ms for each run, so only those that bear on a verdict, and its bin."""
     wanted = {asked.first}
-    if not asked.machine and not asked.survey:
+    if asked.first and not asked.machine:
         return [row for row in own if row.id in wanted]
-    where = "" if asked.survey else f"tags.machine LIKE {quoted(asked.machine or '')}"
+    where = f"tags.machine LIKE {quoted(asked.machine)}" if asked.machine else ""
     in_bin = {run.info.run_id for run in store.search(where, 1000, view=ViewType.DELETED_ONLY)}
     wanted |= {row.id for row in own if row.run_id in in_bin and not row.deleted}
     wanted |= {row.id for row in own if row.deleted and row.run_id not in in_bin}
     latest = {(row.machine, row.profile): row for row in own if row.counts}
-    if asked.survey:
+    if not asked.machine:
         wanted |= {row.id for row in latest.values()}
     else:
         ours = [row for row in own if row.machine == asked.machine]

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from rlperf_core.errors import UsageError, suggest
 from rlperf_core.store import cells, dates
-from rlperf_core.store.headings import plain, role_of
+from rlperf_core.store.headings import plain, role_of, unit_in
 
 Columns = Mapping[str, Sequence[str]]
 _DATE = re.compile(  # Plain enough to be one under any heading.
-    r"(\w+,? )?(\d{4}([-/.])\d\d?\3\d\d?|\d\d?([-/.])\d\d?\4\d{4}"
-    r"|\d\d?\.? [^\W\d]{3,9}\.? \d{4}|[^\W\d]{3,9} \d\d?, \d{4})([T ,][\d:.+ APMUTCZ-]*)?"
+    r"([^\W\d]+,? )?(\d{4}([-/.])\d\d?\3\d\d?|\d\d?([-/.])\d\d?\4\d{4}|\d\d?/\d\d?/\d\d"
+    r"|\d\d?\.? [^\W\d]{3,9}\.? \d{4}|[^\W\d]{3,9} \d\d?, \d{4})([T ,_][\d:.+ A-Z-]*)?"
 )
 _SETTLE = "Give --newest first or --newest last."
 
@@ -47,14 +47,23 @@ def _sorted(keys: Sequence[Any], name: str, lines: Sequence[int]) -> list[int]:
 
 def _is_dated(name: str, texts: Sequence[str]) -> bool:
     filled = [text for text in texts[:50] if not cells.is_missing(text)]
-    role, is_bare_time = role_of(name), plain(name) == "time"
+    role, words = role_of(name), plain(name)
     if role in ("date", "clock") and filled and all(map(dates.from_number, filled)):
-        return all(len(text) >= 10 for text in filled) or not (is_bare_time or role == "clock")
+        is_unix = all(len(text) >= 10 for text in filled)
+        if re.fullmatch(r"(\w+ ?)?time|t|.*elapsed.*", words) and not re.match(
+            "start|end|date|creat|upd|unix", words
+        ):
+            return (
+                is_unix and words in ("time", "wall time") and not unit_in(name)
+            )  # Or a duration.
+        return role == "date"
     if role == "date":
         # 20260301 is a date, and 2026 or 1980 ms is not.
-        written = (t for t in filled if not cells.split(t) or (len(t) >= 8 and t.isdecimal()))
+        written = (
+            t for t in filled if not cells.split(t) or "_" in t or (len(t) >= 8 and t.isdecimal())
+        )
         return any(map(dates.has_year, written))
-    is_free = role != "label" or "version" not in name.lower()
+    is_free = not re.search(r"version|driver|release|bios", words)
     return bool(filled) and is_free and all(_DATE.fullmatch(text) for text in filled)
 
 
@@ -80,6 +89,10 @@ def _by_date(name: str, columns: Columns, lines: Sequence[int], day_first: bool 
             orders, readings, doubt = [orders[tidy[0]]], [readings[tidy[0]]], ""
         elif orders[0] != orders[1]:
             raise UsageError(doubt)
+    if (newest := texts[last := orders[0][-1]]) and not readings[0][last]:
+        raise UsageError(
+            f"row {lines[last]}, column '{name}': '{newest}' is no date. Mend or remove it."
+        )
     return Order(orders[0], f"by its '{name}'", used, [] if doubt else readings[0], doubt)
 
 
@@ -100,7 +113,10 @@ def _by_number(columns: Columns, lines: Sequence[int]) -> Iterator[Order]:
         trend, is_dense = _trend(keys), max(keys) - min(keys) < 2 * len(set(keys))
         # A falling count of "steps" may be a result, and two falling ids may be chance.
         is_count = role == "counter" and plain(name).endswith("s") and "total" not in plain(name)
-        if trend == "rising" or (not is_count and (is_dense or (trend == "falling" and keys[3:]))):
+        # Numbers that repeat out of order have started again, as in a resumed log.
+        is_shuffled = role_of(name) == "number" and is_dense and len(set(keys)) == len(keys)
+        is_reversed = trend == "falling" and not is_count and (is_dense or keys[3:])
+        if trend == "rising" or is_reversed or is_shuffled:
             yield Order(_sorted(keys, name, lines), f"by its '{name}'", [name])
 
 
@@ -119,9 +135,24 @@ def find_order(
     columns: Columns, lines: Sequence[int], newest: str | None, day_first: bool | None
 ) -> Order:
     """`newest` is "first", "last", a column's name, or None."""
-    places = list(range(len(lines)))
+    places, named = list(range(len(lines))), {plain(name): name for name in columns}
+    parts = [named[part] for part in ("year", "month", "day") if part in named]
+    if (
+        not newest
+        and len(parts) > 1
+        and "year" in named
+        and all(keys := [_numbers(columns[p]) for p in parts])
+    ):
+        return Order(
+            _sorted(list(zip(*keys, strict=True)), parts[0], lines), "by its year and month", parts
+        )
     dated = [name for name, texts in columns.items() if _is_dated(name, texts)]
-    dated.sort(key=lambda name: (role_of(name) != "date", bool(re.search("(?i)end|fin|upd", name))))
+    dated.sort(
+        key=lambda name: (
+            role_of(name) != "date",
+            bool(re.search("(?i)end|fin|upd|commit|author", name)),
+        )
+    )
     if newest in ("first", "last"):
         given = Order(places[::-1] if newest == "first" else places, "as --newest says")
         for name in dated[:1]:
@@ -132,8 +163,8 @@ def find_order(
         if newest not in columns:
             choices = ["first", "last", *columns]
             raise UsageError(f"--newest names no column '{newest}'. {suggest(newest, choices)}")
-        keys: Sequence[Any] = _numbers(columns[newest]) or list(columns[newest])
-        return Order(_sorted(keys, newest, lines), f"by its '{newest}'", [newest, *dated])
+        ranks: Sequence[Any] = _numbers(columns[newest]) or list(columns[newest])
+        return Order(_sorted(ranks, newest, lines), f"by its '{newest}'", [newest, *dated])
     for name in [newest] if newest else dated[:1]:
         order = _by_date(name, columns, lines, day_first)
         return order._replace(columns=list(dict.fromkeys([*order.columns, *dated])))

@@ -5,15 +5,12 @@ way each one points. What the file leaves open is refused, with the option that 
 """
 
 import re
-import shlex
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
 
 from rlperf_core.analysis.table_check import Reading, Series
 from rlperf_core.errors import UsageError, suggest
@@ -22,14 +19,21 @@ from rlperf_core.store.grids import MAX_MB as MAX_MB
 from rlperf_core.store.grids import Grid, read_grid
 from rlperf_core.store.headings import LOWER_IS_BETTER as LOWER_IS_BETTER
 from rlperf_core.store.headings import Direction, plain, role_of
+from rlperf_core.store.metric_columns import LABEL, numbers_in, why_not_judged
 from rlperf_core.store.row_order import Order, find_order
+from rlperf_core.store.series_keys import check_unsplit, find_keys
 from rlperf_core.store.totals import without_totals
 
 MAX_SERIES = 5000
 _ROWS_FOR_STYLE = 200  # Enough to show which decimal mark a file uses.
 _VALUE = re.compile(r"value|val|result|reading|measurement")
-_NAMES_A_METRIC = re.compile(r"metric( name)?|measure(ment)?|quantity|variable|key|tag")
-_HYPERFINE = {"mean", "stddev", "median", "user", "system"}  # Its times have no unit.
+_NAMES_A_METRIC = re.compile(r"metric( name)?|measure(ment)?|quantity|variable")
+# The tables of hyperfine and pytest-benchmark, whose times have no unit.
+_TIMERS = (
+    {"mean", "stddev", "median", "user", "system"},
+    {"mean", "stddev", "median", "iqr", "ops"},
+)
+_THEIR_TIMES = {"mean", "median", "user", "system", "min", "max"}
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,6 @@ def _fits(name: str, globs: Sequence[str]) -> bool:
 class _Reader:
     def __init__(self, grid: Grid, hints: Hints) -> None:
         self._grid, self._hints = (grid := without_totals(grid)), hints
-        if not grid.rows:
-            raise UsageError("it has only totals.")
         self._lines = [number for number, _ in grid.rows]
         self._texts: dict[str, list[str]] = {}
         for name, column in zip(
@@ -117,7 +119,9 @@ class _Reader:
         machine = next((n for n, role in self._roles.items() if role == "machine"), None)
         if machine and one_machine and not hints.by:
             names = [name.casefold() for name in self._texts[machine]]
-            places = [at for at in places if names[at] == names[places[-1]]]
+            own = [at for at in places if names[at] == names[places[-1]]]
+            # A cluster's node is whichever was free, so a new one is judged by the others.
+            places = own if own[1:] or plain(machine) in ("machine", "host") else places
         others = len(self._lines) - len(places)
         self._lines = [self._lines[at] for at in places]
         self._texts = {name: [texts[at] for at in places] for name, texts in self._texts.items()}
@@ -133,7 +137,7 @@ class _Reader:
         self._check_layout(metrics)
         columns, origins = self._series(metrics, keys)
         if not keys and not hints.by:
-            self._check_unsplit(columns)
+            check_unsplit(self._texts, columns)
         for glob in (*hints.lower, *hints.higher, *hints.ignore):
             known = [*self._texts, *columns, *(heading for heading, _ in origins.values())]
             if not any(_fits(name, [glob]) for name in known):
@@ -159,82 +163,31 @@ class _Reader:
         )
 
     def _keys(self, order: Order) -> list[str]:
-        """The columns that split the rows into series."""
-        if by := [name for name in self._hints.by if name != "none"]:
-            for name in (name for name in by if name not in self._texts):
-                raise UsageError(f"--by names no column '{name}'. {suggest(name, self._texts)}")
-        if self._hints.by:
-            return by
-        # Where several rows share a date or a run's name, they are figures of different things.
-        stamps = [n for n in self._texts if n in order.columns or self._roles[n] == "number"]
-        moments = list(zip(*(self._texts[name] for name in stamps), strict=True))
-        keys: list[str] = []
-        for name, texts in self._texts.items():
-            role, kinds = self._roles[name], len(set(texts))
-            if kinds < 2 or self._hints.direction(name) or name in order.columns:
-                continue
-            if keys and len(set(self._cells(keys))) == len(set(self._cells([*keys, name]))):
-                continue  # It only says the same again, as a card's name does beside its index.
-            is_shared = (
-                len(set(moments)) < len(moments) == len(set(zip(moments, texts, strict=True)))
-            )
-            is_id = all(text.isdecimal() and int(text[:9]) < 64 for text in texts)
-            is_card = role == "card" and (is_id or not all(map(cells.split, texts)))
-            if kinds < len(texts) and (
-                is_card
-                or (plain(name) == "index" and is_id)
-                or (role == "variant" and (is_shared or _alternates(texts)))
-                or (_NAMES_A_METRIC.fullmatch(plain(name)) and not any(map(cells.split, texts)))
-                or (is_shared and _alternates(texts) and _may_be_a_key(name, texts))
-            ):
-                keys.append(name)
-        return keys
+        by = [name for name in self._hints.by if name != "none"]
+        for name in (name for name in by if name not in self._texts):
+            raise UsageError(f"--by names no column '{name}'. {suggest(name, self._texts)}")
+        asked = set(filter(self._is_asked_for, self._texts))
+        return by if self._hints.by else find_keys(self._texts, order.columns, asked)
 
-    def _cells(self, names: Sequence[str]) -> Iterator[tuple[str, ...]]:
-        return zip(*(self._texts[name] for name in names), strict=True)
+    def _is_asked_for(self, name: str) -> bool:
+        """A glob such as * gives directions, and makes no label a metric."""
+        return name.lower() in map(str.lower, (*self._hints.lower, *self._hints.higher))
 
     def _is_metric(self, name: str, order: Order) -> bool:
-        role, texts = self._roles[name], self._texts[name]
-        is_asked = bool(self._hints.direction(name)) and (
-            role is None
-            or name.lower() in map(str.lower, (*self._hints.lower, *self._hints.higher))
-        )
-        if cells.names_a_time(name) and role != "date":
-            texts = self._texts[name] = list(map(cells.as_seconds, texts))
-        sample = [text for text in texts if text and not cells.is_missing(text)][-1000:]
-        numbers = [cell for cell in map(cells.split, sample) if cell]
+        if cells.names_a_time(name) and self._roles[name] != "date":
+            self._texts[name] = list(map(cells.as_seconds, self._texts[name]))
         if _fits(name, self._hints.ignore):
             why = "as --ignore says"
-        elif not numbers or 2 * len(numbers) < len(sample):
-            why = "a label"
-        elif is_asked:
-            return True
-        elif role in ("counter", "clock", "date") and self._only_counts(name, role, numbers):
-            why = "it only counts up"
-        elif name in order.columns:
-            why = "a label"
-        elif role == "spread":
-            why = "a spread"
-        elif role in (None, "counter", "clock") or _is_figure_after_all(name, role, numbers):
-            return True
+        elif not (numbers := numbers_in(self._texts[name])):
+            why = LABEL
+        elif self._is_asked_for(name):
+            why = ""
         else:
-            why = "a label"
-        self._left_out |= {name: why} if name else {}
-        return False
-
-    def _only_counts(self, name: str, role: str, numbers: list[cells.Cell]) -> bool:
-        """A time that each row took is a metric. The time since a log began is not."""
-        values = [
-            float(re.sub(r"[,.](?=.*[,.])", "", cell.digits).replace(",", ".") or 0) * cell.factor
-            for cell in numbers
-        ]
-        never_falls = all(a <= b for a, b in pairwise(values))
-        if role == "counter" or not never_falls:
-            return never_falls
-        if name.startswith(("time/", "_")):  # As Stable-Baselines3 and wandb name theirs.
-            return True
-        is_a_log = "counter" in self._roles.values() or "elapsed" in plain(name)
-        return is_a_log and len(values) > 3 and values[-2] > values[0] * len(values) / 2
+            why = why_not_judged(name, numbers, self._roles.values()) or LABEL * (
+                name in order.columns
+            )
+        self._left_out |= {name: why} if name and why else {}
+        return not why
 
     def _check_layout(self, metrics: Sequence[str]) -> None:
         name, texts = next(iter(self._texts.items()))
@@ -243,8 +196,8 @@ class _Reader:
         named = sum(headings.direction_of(text) != "unknown" for text in texts)
         is_telling = any(headings.direction_of(each) != "unknown" for each in metrics)
         if name not in metrics and (
-            (_NAMES_A_METRIC.fullmatch(plain(name)) and plain(name) not in ("tag", "key"))
-            or (2 * named > len(texts) and not is_telling and not self._roles[name] == "number")
+            _NAMES_A_METRIC.fullmatch(plain(name))
+            or (2 * named > len(texts) and not is_telling and self._roles[name] != "number")
         ):
             raise UsageError(
                 f"it is transposed: it has a row for each metric ('{texts[0]}', '{texts[1]}'), and "
@@ -256,8 +209,8 @@ class _Reader:
         self, metrics: Sequence[str], keys: Sequence[str]
     ) -> tuple[dict[str, Series], dict[str, tuple[str, dict[str, str]]]]:
         groups: dict[tuple[str, ...], list[int]] = {}
-        for at, key in enumerate(self._cells(keys) if keys else [()] * len(self._lines)):
-            groups.setdefault(key, []).append(at)
+        for at in range(len(self._lines)):
+            groups.setdefault(tuple(self._texts[key][at] for key in keys), []).append(at)
         if len(groups) * len(metrics) > MAX_SERIES:
             raise UsageError(
                 f"it has over {MAX_SERIES:,} series, the limit. Give --by or --ignore."
@@ -310,14 +263,14 @@ class _Reader:
                 for c, at in zip(parsed, rows, strict=True)
             ]
         stated = headings.unit_in(column) or headings.unit_in(heading)
-        is_hyperfine = self._texts.keys() >= _HYPERFINE and column in {*_HYPERFINE, "min", "max"}
+        is_timed = column in _THEIR_TIMES and any(each <= self._texts.keys() for each in _TIMERS)
         try:
             for at, (text, cell) in enumerate(zip(texts, parsed, strict=True)):
                 if cell is None and not cells.is_missing(text):
                     raise cells.CellError(
                         at, f"'{text}' is not a number. Mend it, or empty the cell"
                     )
-            values, unit = cells.numbers(parsed, mark, "s" if is_hyperfine else stated)
+            values, unit = cells.numbers(parsed, mark, "s" if is_timed else stated)
             given = self._hints.direction(column, heading, name)
             is_time = headings.is_time(heading, unit) and given != "higher"
             for at in (at for at, x in enumerate(values) if is_time and x is not None and x < 0):
@@ -334,45 +287,3 @@ class _Reader:
         return Series(
             unit, direction == "lower", values, lines, direction != "unknown", is_never_zero
         )
-
-    def _check_unsplit(self, columns: dict[str, Series]) -> None:
-        """Rows that alternate between two things would be judged against each other."""
-        for name, texts in self._texts.items():
-            if name in columns or not _may_be_a_key(name, texts) or not _alternates(texts):
-                continue
-            for metric, series in columns.items():
-                groups: dict[str, list[float]] = {}
-                for text, value in zip(texts[:-1], series.values[:-1], strict=True):
-                    groups.setdefault(text, []).extend([value] if value is not None else [])
-                ranked = sorted((each for each in groups.values() if len(each) > 1), key=median)
-                if any(max(a) + abs(max(a)) / 10 < min(b) for a, b in pairwise(ranked)):
-                    raise UsageError(
-                        f"column '{name}': '{metric}' differs with it, so it may split the rows "
-                        f"into series. If so, give --by {shlex.quote(name)}, else --by none."
-                    )
-
-
-def _alternates(texts: Sequence[str]) -> bool:
-    """Rather than change once and stay, as a driver or a branch does."""
-    turns = Counter(text for text, _ in groupby(texts))
-    return sum(times > 1 for times in turns.values()) >= max(2, len(turns) / 2)
-
-
-def _may_be_a_key(name: str, texts: Sequence[str]) -> bool:
-    is_remark = re.fullmatch(
-        r"verdict|status|result|reason|profile|notes?|comments?|day|units?", plain(name)
-    )
-    return (
-        not is_remark
-        and role_of(name) not in ("number", "date", "machine")
-        and not any(map(cells.split, texts[:20]))
-    )
-
-
-def _is_figure_after_all(name: str, role: str, numbers: list[cells.Cell]) -> bool:
-    """`time` may be a duration, `gpu` a load in percent, and `precision` a score."""
-    is_measured = any(cell.unit or not cell.digits.isdecimal() for cell in numbers)
-    if role == "date":
-        return plain(name).endswith("time") and not re.match(r"start|end|date|fin", plain(name))
-    is_vague = role in ("card", "variant") or plain(name) == "result"
-    return is_vague and (is_measured or bool(headings.unit_in(name)) or plain(name) == "result")

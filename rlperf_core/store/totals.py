@@ -3,16 +3,18 @@
 import math
 import re
 from collections.abc import Callable
+from statistics import fmean
 
 from rlperf_core.store import cells
 from rlperf_core.store.grids import Grid
 
 _TOTAL = re.compile(
-    r"((grand |sub-?)?totals?|sum(me)?|gesamt|overall|average|avg|mean|median|std ?(dev)?|stdev"
-    r"|count)[:.]?( \(.*\))?",
+    r"((grand |sub-?)?totals?|sum(me)?|gesamt|overall|all|average|avg|mean|median|std ?(dev)?|stdev"
+    r"|count|mittelwert|durchschnitt|moyenne|promedio)[:.]?( \(.*\)| ± \w+)?",
     re.IGNORECASE,
 )
-_EXTREME = re.compile(r"(min|max)(imum)?[:.]?", re.IGNORECASE)
+_DOUBTFUL = re.compile(r"(?:min|max)(?:imum)?[:.]?|(?:total|sum|mean|average|avg|min|max) .*", re.I)
+_SUMMARIES: dict[str, list[Callable[[list[float]], float]]] = {"min": [min], "max": [max]}
 
 
 def without_totals(grid: Grid) -> Grid:
@@ -25,14 +27,14 @@ def without_totals(grid: Grid) -> Grid:
         except cells.CellError:
             return None
 
-    rows = [each for each in grid.rows if not _TOTAL.fullmatch(next(filter(None, each[1]), ""))]
-    claims: dict[int, Callable[[list[float]], float]] = {
-        number: {"min": min, "max": max}[found[1].lower()]
-        for number, row in rows
-        if (found := _EXTREME.fullmatch(next(filter(None, row), "")))
+    named = {n for n, row in grid.rows if _TOTAL.fullmatch(next(filter(None, row), ""))}
+    rows = [each for each in grid.rows if each[0] not in named] or grid.rows
+    firsts = {number: next(filter(None, row), "") for number, row in rows}
+    claims = {
+        number: text.lower()[:3] for number, text in firsts.items() if _DOUBTFUL.fullmatch(text)
     }
-    if len(rows) > 2 and not rows[-1][1][0] and all(row[0] for _, row in rows[:-1]):
-        claims.setdefault(rows[-1][0], sum)
+    if len(rows) > 3 and not rows[-1][1][0] and all(row[0] for _, row in rows[:-1]):
+        claims.setdefault(rows[-1][0], "")
     if not claims or len(claims) > 10:
         return grid._replace(rows=rows)
     others = [row for number, row in rows if number not in claims]
@@ -40,9 +42,12 @@ def without_totals(grid: Grid) -> Grid:
     def is_true(number: int, row: list[str]) -> bool:
         stated = {at: x for at, text in enumerate(row) if (x := value(text)) is not None}
         columns = {at: [x for r in others if (x := value(r[at])) is not None] for at in stated}
-        return bool(stated) and all(
-            len(columns[at]) > 1 and math.isclose(claims[number](columns[at]), x, rel_tol=1e-3)
-            for at, x in stated.items()
+        return bool(stated) and any(
+            all(
+                len(columns[at]) > 1 and math.isclose(summary(columns[at]), x, rel_tol=1e-3)
+                for at, x in stated.items()
+            )
+            for summary in _SUMMARIES.get(claims[number], [sum, fmean])
         )
 
     return grid._replace(

@@ -42,7 +42,7 @@ def parse(text: str) -> list[Found]:
 
 
 def _runs(text: str) -> Iterator[Found]:
-    devices = dict(re.findall(r"^ *Device (\d{1,4}): (.*\S)", text, re.M))
+    devices = dict(re.findall(r"^ *Device (\d{1,4}): (.*[^\s)])[ \t]*$", text, re.M))
     if len(devices) > 1:
         raise ValueError("it sums several GPUs; run bandwidthTest with --device=N for each")
     number, model = next(iter(devices.items()), ("0", None))

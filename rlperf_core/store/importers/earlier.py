@@ -6,6 +6,7 @@ A run's id comes from its figures, and the first release read other figures from
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from rlperf_core.errors import UsageError
@@ -44,40 +45,43 @@ def find_earlier(
     earlier |= {new.id: updated[new.id] for _, new in missing if new.id in updated}
     taken, about = {old.id for old in earlier.values()}, missing[0][1].settings["source"]
     free = [
-        (
-            old,
-            _digits(metric.value for metric in old.metrics.values()),
-            _has_source(records, old, about["file"], text),
-        )
+        old
         for old in stored
         if old.id not in taken and old.settings["source"].get("tool") == about["tool"]
         if "fingerprint" not in old.settings["source"]
     ]
-    # Those with the same date first, so that a row cannot take the run of another with its values.
-    for is_strict in (True, False) if free else ():
-        for found, new in (pair for pair in missing if pair[1].id not in earlier):
-            values = _digits(figure.value for figure in found.figures.values())
-            whole = values + _digits(found.numbers)
-            for at, (old, had, is_from_it) in enumerate(free):
-                is_theirs = old.machine == new.machine or (
-                    not is_named and old.machine.startswith(UNNAMED)
-                )
-                fits = had == values or (is_from_it and had <= whole)
-                is_undated = is_from_it or not found.started
-                is_then = old.started == new.started or (not is_strict and is_undated)
-                if is_theirs and fits and is_then:
-                    earlier[new.id] = free.pop(at)[0]
-                    break
+    same_text = cache(lambda keeper: _kept_source(records, keeper) == text)
+    figures = {
+        new.id: _digits(each.value for each in found.figures.values()) for found, new in missing
+    }
+    # The surest pairs first, so that a row cannot take the run of another with the same values.
+    for is_strict in (True, False):
+        for old in [each for each in free if each.id not in taken]:
+            had, source = _digits(m.value for m in old.metrics.values()), old.settings["source"]
+            is_same_file = same_text(str(source.get("kept_with")))
+            is_from_it = is_same_file or source.get("file") == about["file"]
+            fitting = []
+            for found, new in (pair for pair in missing if pair[1].id not in earlier):
+                if old.machine != new.machine and (is_named or not old.machine.startswith(UNNAMED)):
+                    continue
+                is_then, values = old.started == new.started, figures[new.id]
+                if is_strict and not (is_then or had == values):
+                    continue
+                fits = had == values or (is_from_it and had <= values + _digits(found.numbers))
+                if (fits and (is_then or is_from_it or not found.started)) or (
+                    is_same_file and not is_strict
+                ):
+                    fitting.append((is_then, len(had & values), -len(fitting), new.id))
+            if fitting:
+                earlier[max(fitting)[-1]] = old
+                taken.add(old.id)
     return earlier
 
 
-def _has_source(records: Records, old: Record, file: str, text: str) -> bool:
-    source = old.settings["source"]
+def _kept_source(records: Records, keeper: str) -> str | None:
     with suppress(OSError, ValueError):
-        kept = records.folder(Path(str(source.get("kept_with"))).name) / SOURCE
-        if kept.read_text("utf-8") == text:
-            return True
-    return bool(source.get("file") == file)
+        return (records.folder(Path(keeper).name) / SOURCE).read_text("utf-8")
+    return None
 
 
 def take_place_of(old: Record, new: Record, is_dated: bool) -> None:

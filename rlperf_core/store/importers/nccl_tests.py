@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from rlperf_core.analysis.wording import count
@@ -13,7 +15,17 @@ _TIMING = r" +[\d.e+]+ +([\d.]+) +([\d.]+) +(\S+)"  # Time, algbw, busbw, and wr
 _ROW = re.compile(
     rf" *(\d+) +\d+ +([a-z]\w*)(?: +([a-z]\w*))?(?: +-?\d+)?{_TIMING}{_TIMING}(?: +\d{{4}}-.*)? *"
 )
-_FAILURE = re.compile(r"Out of bounds values *: *\d+ FAILED|Test (?:NCCL |CUDA )?failure.*")
+_FAILURE = re.compile(
+    r"Out of bounds values *: *\d+ FAILED|Test (?:NCCL |CUDA )?failure.*"
+    r"|Segmentation fault"
+)
+# What may begin a run: the command as typed, its banner, its settings, or its table.
+_STARTS = (
+    r"^[^#\n]*_perf\b",
+    "^# Collective test start",
+    r"^#? *nThread \d",
+    r"^#? *size +count .*busbw",
+)
 _COLLECTIVE = re.compile(r"\b([a-z][a-z_]{3,20})_perf\b")
 
 
@@ -25,11 +37,27 @@ class _Row(NamedTuple):
 
 
 def parse(text: str) -> list[Found]:
-    if not re.search(r"^#? *size +count .*busbw", text := text.replace("\t", " "), re.M):
+    if "busbw" not in text and not re.search(r"nThread \d+ nGpus", text):
         return []
-    starts = ("^# Collective test starting", r"^#? *nThread \d", r"^#? *size +count .*busbw")
-    start = max(starts, key=lambda each: len(re.findall(each, text, re.M)))
-    return [_run(part) for part in sections(text, start)]
+    text = re.sub(r"(?m)^ *\d+: ", "", text.replace("\t", " "))  # As `srun --label` prints it.
+    if not (runs := max(len(re.findall(each, text, re.M)) for each in _STARTS[2:])):
+        return []
+    start = next(each for each in _STARTS if len(re.findall(each, text, re.M)) == runs)
+    return [_run(cycle) for part in sections(text, start) for cycle in _cycles(part)]
+
+
+def _cycles(text: str) -> Iterator[str]:
+    """With --run_cycles, several sweeps stand under one header. Each becomes a run."""
+    lines = text.split("\n")
+    rows = {at: row.group(1, 2, 3) for at, line in enumerate(lines) if (row := _row(line))}
+    first = next(iter(rows.values()), None)
+    starts = [at for at, key in rows.items() if key == first and key[0] != "0"] or [0]
+    for start, end in pairwise([*starts, len(lines)]):
+        yield "\n".join(lines[: starts[0]] + lines[start:end])
+
+
+def _row(line: str) -> re.Match[str] | None:
+    return _ROW.fullmatch(line) if len(line) < 300 else None
 
 
 def _run(text: str) -> Found:
@@ -42,7 +70,7 @@ def _run(text: str) -> Found:
         found.notes.append(f"It ran across {count(len(hosts), 'host')}, so it is no one machine's.")
     sweeps, wrong, broken = defaultdict[str, list[_Row]](list), 0, 0
     for line in text.split("\n"):
-        if row := _ROW.fullmatch(line) if len(line) < 300 else None:
+        if row := _row(line):
             size, kind, operation, algbw, busbw, errors, _, in_place, more_errors = row.groups()
             timing = _Row(int(size), float(algbw), float(busbw), float(in_place))
             sweeps[slug(f"{kind} {operation or ''}")].append(timing)
@@ -51,7 +79,14 @@ def _run(text: str) -> Found:
         else:
             broken += bool(re.match(r" *\d+ +\d+ +[a-z]", line))
     name = f"links.{_collective(text, len(ranks), sweeps, found)}"
-    for at, (variant, rows) in enumerate(sweeps.items()):
+    asked = re.search(r"maxBytes (\d+) step: (?:(\d+)\(factor)?", text)
+    reached = max((row.size for rows in sweeps.values() for row in rows), default=0)
+    if asked and reached * max(2, int(asked[2] or 2)) <= int(asked[1]):
+        sweeps.clear()  # A small message's rate would pass for the link's.
+        if not broken:
+            found.failures["nccl_tests"] = "it ended before its largest message"
+    ordered = sorted(sweeps.items(), key=lambda pair: pair[0] != "float_sum")
+    for at, (variant, rows) in enumerate(ordered):
         # The largest message: it is nearest to a sustained rate.
         largest, metric = max(rows), f"{name}.{variant}" if at else name
         found.add(metric, largest.busbw, "GB/s")
@@ -76,10 +111,11 @@ def _collective(text: str, ranks: int, sweeps: dict[str, list[_Row]], found: Fou
         return named[1]
     local = re.search(r"nThread (\d{1,4}) nGpus (\d{1,4})", text)
     ranks = ranks or (int(local[1]) * int(local[2]) if local else 0)
+    has_root = re.search(r"(?m)^ *\d+ +\d+ +[a-z]\w* +[a-z]+ +\d+ +[\d.]+(?: +\S+){7}", text)
     for variant, rows in sweeps.items():
         largest, reduces = max(rows), not variant.endswith("none") and "_" in variant
         expected = largest.algbw * 2 * (ranks - 1) / ranks if ranks > 1 else 0
-        if reduces and expected and abs(largest.busbw / expected - 1) < 0.05:
+        if reduces and not has_root and expected and abs(largest.busbw / expected - 1) < 0.05:
             return "all_reduce"
     found.notes.append("The output does not say which collective it timed.")
     return "collective"

@@ -12,7 +12,7 @@ _DEVICE = re.compile(
     r"^(?:Device )?(\d{1,4}): ([^(\n]+?) ?(?:\(([\da-fA-F:.]+)\)(?:: \((.*)\))?)?$", re.M
 )
 _CASE = re.compile(r"^(?:Running (\w+)\.|Waiving (\w+)\.?)$", re.M)
-_MATRIX = re.compile(r"^(.*(?:bandwidth|latency).*\((?:GB/s|ns)\))\n((?: ?\d.*(?:\n|$))*)", re.M)
+_MATRIX = re.compile(r"^(.*\((?:GB/s|ns)\))\n((?: ?\d.*(?:\n|$))*)", re.M)
 _FAILURE = re.compile(
     r"^ ?(Invalid value when checking.*|ASSERT in .*|\[\w*ERROR\w*\].*|(?:ERROR|Error|Not Found):.*"
     r"|.* in expression .*|Segmentation fault.*|Aborted.*)",
@@ -25,20 +25,31 @@ Matrix = list[list[Any]]
 
 
 def parse(text: str) -> list[Found]:
+    runs: list[Found] = []
+    rest, at = [], 0
     # Warnings, with braces of their own, may stand before and after the JSON.
-    if starts := [match.start() for match in re.finditer(r'\{\s*"nvbandwidth"\s*:', text)]:
-        reports = (json.JSONDecoder().raw_decode(text, start)[0] for start in starts)
-        return [_from_json(report["nvbandwidth"]) for report in reports]
-    text = (
-        "\n".join(" ".join(line.split()) for line in text.split("\n"))
-        if "bandwidth" in text
-        else text
-    )
-    if not re.search(r"^nvbandwidth Version|^Running \w+\.\n+(memcpy|memory latency)", text, re.M):
+    for start in re.finditer(r'\{\s*"nvbandwidth"\s*:', text):
+        rest.append(text[at : start.start()])
+        report, at = json.JSONDecoder().raw_decode(text, start.start())
+        runs += _from_json(report["nvbandwidth"])
+    in_text = _parse_text(text := "".join([*rest, text[at:]]))
+    if runs and not in_text and (said := _FAILURE.search(text)):
+        runs[-1].failures.setdefault("nvbandwidth", said[1])
+    return runs + in_text
+
+
+def _parse_text(text: str) -> list[Found]:
+    if "nvbandwidth Version" not in text and "Running " not in text:
+        return []
+    text = "\n".join(" ".join(line.split()) for line in text.split("\n"))
+    if not re.search(r"^nvbandwidth Version|^Running \w+\.\n+.*\((GB/s|ns)\)$", text, re.M):
         return []
     parts = sections(text, "^nvbandwidth Version")
     return [
-        run for part in parts for each in sections(part, "^Device 0: ") for run in _from_text(each)
+        run
+        for part in parts
+        for each in sections(part, r"^Device 0: .*\(")
+        for run in _from_text(each)
     ]
 
 
@@ -55,7 +66,18 @@ def _note_waived(found: Found, names: list[str]) -> None:
         found.notes.append(f"nvbandwidth waived {listing(names, 3)}.")
 
 
-def _from_json(report: dict[str, Any]) -> Found:
+def _from_json(report: dict[str, Any]) -> Iterator[Found]:
+    """A test that comes again starts another run."""
+    cases: dict[str, object] = {}
+    for case in report.get("testcases") or []:
+        if case["name"] in cases:
+            yield _json_run(report | {"testcases": list(cases.values())})
+            cases = {}
+        cases[case["name"]] = case
+    yield _json_run(report | {"testcases": list(cases.values())})
+
+
+def _json_run(report: dict[str, Any]) -> Found:
     found = _about("\n".join(report.get("GPU Device list") or []), report.get("Driver Version"))
     cases = report.get("testcases") or []
     found.failures |= {"nvbandwidth": str(report["error"])} if report.get("error") else {}
@@ -88,7 +110,7 @@ def _from_text(text: str) -> Iterator[Found]:
         if failure:
             is_corrupt = re.search("Invalid value|errorFlag", body)
             found.failures[slug(name)] = "the copy was corrupt: " * bool(is_corrupt) + failure[1]
-        elif skipped or re.search("^Waiv", body, re.M):
+        elif not matrices and (skipped or re.search("^Waiv", body, re.M)):
             waived.append(name)
         elif not matrices:
             found.failures[slug(name)] = "it ended without a result"

@@ -1,7 +1,9 @@
 """SuperBench's results: one JSON object for each node."""
 
 import json
+import math
 import re
+from statistics import median
 
 from rlperf_core.store.headings import direction_of
 from rlperf_core.store.importers.found import Found, slug
@@ -16,7 +18,7 @@ _OURS = {
     "mem-bw/d2h": ("d2h.pinned", "GB/s", 1),
     "mem-bw/d2d": ("memory", "GB/s", 1),
 }
-_TIMES = re.compile(r"time|overhead|cost|_lat|matmul/|remap")
+_TIMES = re.compile(r"time|overhead|cost|_lat|matmul/|remap|abort")
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -37,7 +39,13 @@ def parse(text: str) -> list[Found]:
 def _add(found: Found, key: str, value: object) -> None:
     name, rank = match.groups() if (match := re.fullmatch(r"(.*):(\d+)", key)) else (key, None)
     ours = _OURS.get(re.sub(r"(_mem)?_bw$|_flops$", "", name))
-    if name.endswith("/return_code"):
+    if isinstance(value, list) and value:  # One for each time that it ran.
+        value = max(value, key=abs) if name.endswith("/return_code") else median(value)
+    if isinstance(value, float) and math.isnan(value):
+        value = None
+    if (name.endswith("_pass") and value == 0) or (name.endswith("/abort") and value):
+        found.failures[slug(name)] = f"it is {value}"
+    elif name.endswith("/return_code"):
         if value not in (0, "0", None):
             test, where = slug(name.rpartition("/")[0]), f" on rank {rank}" * bool(rank)
             found.failures[test] = (

@@ -107,10 +107,10 @@ def compare(
     from rlperf_core.analysis import compare as analysis
     from rlperf_core.pipeline.plan import policy_of
 
-    given = [run for each in runs for run in ([each] if isinstance(each, str | Record) else each)]
+    given = [run for each in runs for run in (each if isinstance(each, list | tuple) else [each])]
     if len(given) < 2:
         raise UsageError("Give at least two runs.")
-    found = [load(run, home=home) if isinstance(run, str) else run for run in given]
+    found = [run if isinstance(run, Record) else load(str(run), home=home) for run in given]
     return analysis.compare(found, policy_of(_settings(config)), prices)
 
 

@@ -47,7 +47,7 @@ def without(pins: Iterable[str], names: set[str]) -> list[str]:
 
 def torch_to_keep(keep: str | None) -> tuple[str, Torch | None]:
     """The interpreter to build on, and its torch if that is kept."""
-    if keep in ("", "0"):
+    if keep is not None and keep.lower() in ("", "0", "no", "false", "off"):
         return sys.executable, None
     if keep:
         if found := torch_builds.torch_of(sys.executable):
@@ -61,8 +61,13 @@ def torch_to_keep(keep: str | None) -> tuple[str, Torch | None]:
     return torch_builds.working_torch(others, torch_builds.find_gpus()) or (sys.executable, None)
 
 
-def torch_to_install(pip: list[str], tested: str) -> str:
-    gpus, offered = torch_builds.find_gpus(), torch_builds.offered(pip)
+def torch_to_install(pip: list[str], tested: str, config: pip_sources.Config) -> str:
+    gpus, offered = torch_builds.find_gpus(), torch_builds.offered(pip, pip_sources.for_pip(config))
+    pinned = re.findall(
+        r"(?m)^torch ?={2,3} ?([\w.+]+)", "\n".join(pip_sources.constraint_lines(config))
+    )
+    # A pin that the sources do not list is a local build, which is its maker's to vouch for.
+    offered = [each for each in offered if {each, each.partition("+")[0]} & set(pinned)] or offered
     if not offered:  # The install will say what is wrong with the sources.
         return f"torch=={tested}"
     if not (version := torch_builds.choose(offered, tested, gpus)):
@@ -107,7 +112,7 @@ def install(python: str, kept: Torch | None, dev: bool, fresh: bool, work: Path)
         [*pip, "install", "--quiet", "--target", work / "uv", UV], stderr=subprocess.DEVNULL
     )
     with getting_uv:
-        torch = None if kept else torch_to_install(pip, tested)
+        torch = None if kept else torch_to_install(pip, tested, config)
     wanted = ["--editable", ".[dev]" if dev else ".", "--constraint", str(work / "pins.txt")]
     if getting_uv.returncode:
         say("pip's sources have no uv, so pip does the work. This takes a few minutes, once.")

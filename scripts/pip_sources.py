@@ -52,6 +52,12 @@ def constraint_lines(config: Config) -> list[str]:
     return [line.strip() for line in lines]
 
 
+def for_pip(config: Config) -> dict[str, str]:
+    """An environment in which `pip index` sees the sources that only [install] names."""
+    keys = config.keys() & {"index-url", "extra-index-url", "find-links", "trusted-host"}
+    return {**os.environ, **{f"PIP_{key.upper().replace('-', '_')}": config[key] for key in keys}}
+
+
 def uv_options(config: Config) -> list[str]:
     # pip takes the best version in any of its sources.
     options = ["--no-config", "--no-python-downloads", "--index-strategy=unsafe-best-match"]

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,8 +78,10 @@ def image_pythons() -> list[str]:
     return [sys.executable, *_IMAGE_PYTHONS]
 
 
-def offered(pip: Sequence[str]) -> list[str]:
-    listed = re.search(r"versions: (.*)", _output([*pip, "index", "versions", "torch"]) or "")
+def offered(pip: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    command = [*pip, "index", "versions", "torch"]
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    listed = re.search(r"versions: (.*)", said.stdout)
     return listed[1].split(", ") if listed else []
 
 

@@ -27,6 +27,7 @@ HISTORIES = {
     "a spike that has come and gone": ([100] * 7 + [30] + [100] * 5 + [30], "warn"),
     "a spike that stays": ([100] * 7 + [30] + [100] * 5 + [30] * 4, "fail"),
     "a fault that comes back": ([100] * 7 + [30] * 3 + [100] * 5 + [30], "fail"),
+    "a fault that only eased": ([100] * 7 + [30, 65, 30], "fail"),
     "a loss among spikes": (SPIKY + [83] * 3, "warn"),
     "one more of many spikes": ([*SPIKY, 67], "pass"),
 }

@@ -107,3 +107,25 @@ def test_any_text_gives_a_number_or_a_refusal(text):
     except Unreadable:
         found = 0.0
     assert isinstance(found, float)
+
+
+@pytest.mark.parametrize(
+    ("line", "unit", "expected"),
+    [
+        ("x 2 mins", "s", 120),
+        ("x 900 MB/s", "GB/s", 0.9),
+        ("x 12.3kobs/s", "steps/s", 12_300),
+        ("x 1m30.5s", "s", None),
+        ("x 1min 30s", "s", None),
+        ("x 1.2 million", "steps/s", None),
+        ("x 1.2B", "steps/s", None),
+        ("x 900ms", "/s", None),
+    ],
+)
+def test_a_unit_or_a_scale_is_read_or_refused(line, unit, expected):
+    reader = Reader(re.compile(r"x ([\d.]+)"), unit=unit)
+    if expected:
+        assert reader.figure([line]) == pytest.approx(expected)
+    else:
+        with pytest.raises(Unreadable):
+            reader.figure([line])

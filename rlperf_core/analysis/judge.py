@@ -144,8 +144,8 @@ def _was_moved_by_a_correction(figure: Figure, history: History) -> bool:
 def _on_our_changes(
     run: Figures, metrics: Metrics, assessments: Mapping[str, Assessment], history: History
 ) -> Iterator[str]:
-    """Figures that moved because rlperf changed."""
-    tuned = []
+    """Figures that moved because rlperf changed, or the workload did."""
+    tuned, edited = [], dict[str, None]()
     for figure in run.judged:
         name, metric = figure.name, metrics[figure.name]
         if metric.restarts:
@@ -154,9 +154,18 @@ def _on_our_changes(
                 f"{quantity(metric.value, metric.unit)}, where its earlier method gives "
                 f"{quantity(figure.measurement.formerly or 0, metric.unit)}."
             )
+        if metric.verdict == "new" and (scene := figure.result.contents):
+            entries = (earlier.entries.get(name) for earlier in reversed(history.runs))
+            if (last := next(filter(None, entries), None)) and last.contents not in (None, scene):
+                edited[figure.result.name] = None
         level = (history.runs[place].entries[name] for place in assessments[name].level)
         if (metric.change or 0) >= _MOVED and any(e.tuned < figure.result.tuned for e in level):
             tuned.append(f"{name} ({metric.change:+.0%})")
+    if edited:
+        yield (
+            f"A new baseline starts for {listing(list(edited))}: its scene, or a file that the "
+            "scene includes, was edited."
+        )
     if tuned:
         yield (
             f"rlperf changed, not the machine: it has faster code for {listing(tuned)} than when "

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from rlperf_core.analysis.detector import LASTING_RUNS, Assessment, assess
+from rlperf_core.analysis.detector import LASTING_RUNS, Assessment, assess, loss_of, to_levels
 from rlperf_core.analysis.thresholds import Thresholds
 
 
@@ -26,6 +26,11 @@ def against(
     # A failure that still stands is no spike, whatever came before it.
     spikes = None if standing else gone
     found = assess([point.value for point in sound], value, limits, lower_is_better, spikes)
+    if spikes and found.verdict == "warn" and found.loss >= limits.fail:
+        since = [point.value for point in takewhile(lambda p: not p.failed, reversed(past))]
+        *levels, usual = to_levels([*since, found.baseline or 0], lower_is_better)
+        if loss_of(usual - max(levels)) >= found.loss / 3:  # It eased, and never came back.
+            found = replace(found, verdict="fail")
     began = None if found.began is None else sound[found.began].place
     if began is None and found.verdict == "fail" and standing:
         began = standing[0].place

@@ -9,7 +9,7 @@ from rlperf_core.analysis.diagnose import overall
 from rlperf_core.analysis.judge import Policy, assessed, hidden_losses
 from rlperf_core.analysis.past import Point, against
 from rlperf_core.analysis.thresholds import Thresholds
-from rlperf_core.analysis.wording import number
+from rlperf_core.analysis.wording import count, number
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
@@ -49,6 +49,12 @@ class Check(BaseModel):
     findings: list[Finding]
     analysis: list[str]
     reading: Reading | None = None
+
+    def __str__(self) -> str:
+        said = f"{self.verdict.upper()} in {count(len(self.metrics), 'metric')}"
+        return "\n".join([said, *(f"{f.severity}: {f.message}" for f in self.findings[:5])])
+
+    __repr__ = __str__
 
 
 def _past(series: Series, limits: Thresholds) -> list[Point]:

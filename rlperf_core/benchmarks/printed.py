@@ -14,9 +14,20 @@ Take = Literal["last", "median"]
 Span = tuple[int, int]
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "seconds": 1}
-SECONDS |= {"min": 60, "minutes": 60, "h": 3600, "hours": 3600}
+SECONDS |= {"min": 60, "minutes": 60, "h": 3600, "hours": 3600, "μs": 1e-6, "usec": 1e-6}
+SECONDS |= {
+    "msec": 1e-3,
+    "secs": 1,
+    "second": 1,
+    "mins": 60,
+    "minute": 60,
+    "hour": 3600,
+    "hr": 3600,
+}
+ANY_RATE = "/s"  # The unit of a figure that is only compared with another.
+_BYTE_RATE = re.compile(r" ?([kKMGT]?)(i?)B/s")
 _SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
-_COUNTED = "it|iter|step|batch|epoch|episode|sample|frame|update|token"
+_COUNTED = "it|iter|step|batch|epoch|episode|sample|frame|update|token|samp|obs|tok|img"
 _SIGN = r"(?:(?<![\w)\]%.-])[-−+])?"
 _GROUPED = r"[1-9]\d{0,2}(?:[,_'’\u00a0\u2009\u202f]\d{3})+(?!\d)"  # noqa: RUF001
 _NUMBER = re.compile(
@@ -25,11 +36,14 @@ _NUMBER = re.compile(
     rf"(?: ?(?P<scale>[kKMG])(?=(?:{_COUNTED}|fps|sps|FPS|SPS)|(?![\w=:])))?"
     rf"|{_SIGN}(?<![^\W\d])(?i:nan|inf(?:inity)?)(?=(?:{_COUNTED})|\b)"
 )
-# What may be one number or several: a decimal comma, spaces or dots between thousands, a clock.
+# What may be one number or several: a decimal comma, spaces or dots between thousands, a clock,
+# 1m30s. Or what has a scale that is unclear: "1.2m" may be minutes or millions.
 _DOUBTFUL = re.compile(
     r"(?<![\w.,/:])(?:[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?(?![\d/])|\d+(?:\.\d{3})*,\d+(?![.,]?\d)"
     r"|\d{1,3}(?:\.\d{3}){2,}|\d{1,2}(?:,\d\d)+,\d{3})"
     r"|\d+(?::\d\d)+(?:\.\d+)?(?!\d)"
+    r"|\d+ ?(?:h|m|min) ?\d+(?:\.\d+)? ?(?:min|m|sec|s)\b(?: ?\d+(?:\.\d+)?s)?"
+    r"|\d+(?:\.\d+)?(?:[mBT](?![\w/=:])| (?:thousand|million|billion)\b)"
 )
 # A progress bar turns from it/s to s/it once a step takes over a second.
 _AS_TIME = re.compile(rf"(?<![\d,.])(\d+(?:\.\d+)?)( ?)s/({_COUNTED})(s?)\b")
@@ -69,6 +83,10 @@ def _value(number: re.Match[str], scaled: bool = True) -> float:
         return math.nan
     digits = re.sub(r"[^-+.\deE]", "", number["digits"].replace("−", "-"))
     return float(Decimal(digits) * (_SCALES.get(number["scale"], 1) if scaled else 1))
+
+
+def _bytes(rate: re.Match[str]) -> float:
+    return float((1024 if rate[2] else 1000) ** " KMGT".index(rate[1].upper() or " "))
 
 
 def _overlapping(kind: re.Pattern[str], line: str, span: Span) -> list[re.Match[str]]:
@@ -158,6 +176,11 @@ class Reader:
         word = _WORD.match(line, number.end("digits")) if number["digits"] else None
         if word and self.unit in SECONDS and word[1] in SECONDS:
             return _value(number) * SECONDS[word[1]] / SECONDS[self.unit]
+        if word and word[1] in SECONDS and self.unit == ANY_RATE and line[word.end() :][:1] != "/":
+            return Unreadable(f"printed a time, '{number[0]} {word[1]}'. Give --lower-is-better")
+        given, wanted = _BYTE_RATE.match(line, number.end()), _BYTE_RATE.fullmatch(self.unit)
+        if given and (wanted or self.unit == ANY_RATE):
+            return _value(number) * _bytes(given) / (_bytes(wanted) if wanted else 1e9)
         # A unit such as "k steps/s" has the scale in it already.
         stated = _NUMBER.match(f"1{self.unit}")
         return _value(number) / (_value(stated) if stated and number["scale"] else 1)

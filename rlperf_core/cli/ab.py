@@ -29,6 +29,7 @@ def ab(
     summary: Annotated[
         Path | None, Option(metavar="PATH", help="Write Markdown for a CI job summary.")
     ] = None,
+    fail_on: o.FailOn = None,
     machine: o.Machine = None,
     reason: o.Reason = None,
     config: o.Config = None,
@@ -51,7 +52,9 @@ def ab(
 
     how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better}
     question = validated(Question, {"a": a, "b": b, "budget": budget, "margin": margin, **how})
-    settings = load_settings(config, assignments or (), machine=machine, reason=reason)
+    settings = load_settings(
+        config, assignments or (), machine=machine, reason=reason, fail_on=fail_on
+    )
     output.check_writable(json, summary)
     place = Home.locate(home)
     with closing(TerminalProgress()) as progress:
@@ -63,4 +66,7 @@ def ab(
     links = link_blocks(Records(place), record)
     output.emit([*short_report(record), *problems, *links], json, record.ab)
     was_interrupted = record.ab and record.ab.stopped == "interrupted"
-    raise typer.Exit(exit_code(record.verdict) or (130 if was_interrupted else 3 if problem else 0))
+    raise typer.Exit(
+        exit_code(record.verdict, fail_on or "fail")
+        or (130 if was_interrupted else 3 if problem else 0)
+    )

@@ -14,7 +14,7 @@ from rlperf_core import environ
 from rlperf_core.analysis import ab as analysis
 from rlperf_core.analysis.causes import is_contended
 from rlperf_core.benchmarks.invocation import invoked
-from rlperf_core.benchmarks.printed import Reader, Take, Unreadable, checked_pattern
+from rlperf_core.benchmarks.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
 from rlperf_core.config.settings import Duration, Settings, Table
 from rlperf_core.errors import RlperfError
 from rlperf_core.hardware.discovery import discover, machine_name, software
@@ -80,7 +80,7 @@ class _Turns:
                     raise Unreadable(run.failure().message)
                 if not asked.pattern:
                     return run.seconds
-                unit = "s" if asked.lower_is_better else ""
+                unit = "s" if asked.lower_is_better else ANY_RATE
                 reader = Reader(re.compile(asked.pattern), asked.take, unit, asked.lower_is_better)
                 if (figure := reader.figure(run.lines())) <= 0:
                     raise Unreadable(f"printed {figure:g}, and a ratio needs figures above 0")

@@ -24,6 +24,7 @@ _SAID: dict[State, str] = {
     "broken": "cannot be measured",
     "failing": "is failing",
 }
+_NAMES = {LISTING: "the listing", WHOLE_RUN: "nothing was measured"}
 _LASTING_RUNS, _MOST_DETAILS = 3, 3
 _NO_BENCHMARKS = (LISTING, FEWER_GPUS, HEALTH, WHOLE_RUN)
 # These may show only under full load, so only a run with such a load clears them.
@@ -68,6 +69,7 @@ class Alerts:
         self._memory.upgrade()
         self._details: dict[str, list[str]] = {}
         self._dropped: set[str] = set()
+        self._eased: set[str] = set()
         self._update(warnings, offered, loaded)
         self._save()
 
@@ -106,8 +108,8 @@ class Alerts:
             has_lasted = warnings and memory.warned[subject] >= _LASTING_RUNS
             if state != "warning" or has_lasted or subject == FEWER_GPUS:
                 memory.troubles[subject] = state
-            else:
-                memory.troubles.pop(subject, None)
+            elif memory.troubles.pop(subject, None):
+                self._eased.add(subject)
 
     @property
     def state(self) -> State:
@@ -115,7 +117,10 @@ class Alerts:
 
     @property
     def subject(self) -> str:
-        return f"rlperf: {self._record.machine} {_SAID[self.state]}"
+        said = _SAID[self.state]
+        if self.state == "healthy" and (self._eased or self._dropped):
+            said = "is down to a warning" if self._eased else "has a fault that is not measured now"
+        return f"rlperf: {self._record.machine} {said}"
 
     def is_news_to(self, target: str) -> bool:
         return self._memory.heard.get(target, {}) != self._memory.troubles
@@ -127,12 +132,13 @@ class Alerts:
         lines = [headline(record)]
         for lead, subjects in (
             ("New", new),
-            ("Recovered", [subject for subject in over if subject not in self._dropped]),
+            ("Recovered", [s for s in over if s not in self._dropped | self._eased]),
+            ("Now only a warning", [subject for subject in over if subject in self._eased]),
             ("No longer measured", [subject for subject in over if subject in self._dropped]),
             ("Still wrong", [subject for subject in now if subject not in new]),
         ):
             if subjects:
-                lines.append(f"{lead}: {listing([s or 'the listing' for s in subjects], 8)}.")
+                lines.append(f"{lead}: {listing([_NAMES.get(s, s) for s in subjects], 8)}.")
             if subjects is new:
                 details = dict.fromkeys(tuple(self._details.get(subject, ())) for subject in new)
                 lines += [line for each in list(details)[:_MOST_DETAILS] for line in each]

@@ -29,6 +29,11 @@ class Health(BaseModel):
     notes: list[str]
     cards: list[Examination]
 
+    def __str__(self) -> str:
+        return f"{self.verdict.upper()} {self.reason}"
+
+    __repr__ = __str__
+
 
 def check_health(home: Home) -> Health:
     hardware, states = read_cards(home.root, _PATIENCE)

@@ -4,7 +4,7 @@ import html
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
-from urllib.request import Request, urlopen
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from rlperf_core.benchmarks.selection import all_names
 from rlperf_core.config.settings import Notify
@@ -18,9 +18,16 @@ Send = Callable[[str, str], None]
 _SECONDS = 10
 
 
+class _NoRedirects(HTTPRedirectHandler):
+    """urllib would follow one with a GET, and the message would be lost."""
+
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None
+
+
 def _post(url: str, payload: dict[str, str]) -> None:
     request = Request(url, json.dumps(payload).encode(), {"Content-Type": "application/json"})
-    urlopen(request, timeout=_SECONDS).close()
+    build_opener(_NoRedirects).open(request, timeout=_SECONDS).close()
 
 
 def _slack(url: str, subject: str, body: str) -> None:

@@ -91,6 +91,7 @@ EVERY_MATRIX = {
             [{"gpu0.h2d.pinned": x, "gpu1.h2d.pinned": x} for x in (24, 13)],
         ),
         (cuda_sample(2, 11) + cuda_sample(5, 4), [{"gpu2.h2d.pinned": 11}, {"gpu5.h2d.pinned": 4}]),
+        (cuda_sample(2, 11).replace(" to ", "\u00a0to \x1b[1m"), [{"gpu2.h2d.pinned": 11}]),
         (NCCL, [{"links.all_reduce": 60, "links.all_reduce.in_place": 63}]),
         ("run,吞吐,延迟\na,7,8", [{"imported.吞吐": 7, "imported.延迟": 8}]),
         (

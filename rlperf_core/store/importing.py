@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from rlperf_core.analysis.table_check import Reading
+from rlperf_core.benchmarks.printed import plain
 from rlperf_core.errors import UsageError
 from rlperf_core.files import check_nesting, read_user_text, too_deep
 from rlperf_core.privacy import redact
@@ -95,7 +96,8 @@ def _found_in(
 ) -> tuple[list[Found], Reading | None]:
     runs, reading, most = list[Found](), None, MAX_ROWS
     try:
-        runs = [found for tool in _TOOLS for found in tool.parse(text or "")]
+        printed = plain(text or "").replace("\u00a0", " ")  # As copied from a terminal or a page.
+        runs = [found for tool in _TOOLS for found in tool.parse(printed)]
         if not runs:
             if (text or "").lstrip().startswith(("{", "[{", "[[")):
                 raise UsageError(

@@ -107,6 +107,8 @@ def _from_text(text: str) -> Iterator[Found]:
             found, seen = _about(head, driver and driver[1]), set()
         seen.add(name)
         matrices, failure = _MATRIX.findall(body), _FAILURE.search(body)
+        if len(re.findall(r"^0(?: \d+)*\n0 ", body, re.M)) > len(matrices):
+            raise ValueError(f"a table of {name} has no title that ends with its unit")
         if failure:
             is_corrupt = re.search("Invalid value|errorFlag", body)
             found.failures[slug(name)] = "the copy was corrupt: " * bool(is_corrupt) + failure[1]

@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 import pynvml
@@ -85,25 +84,3 @@ def pytest_collection_modifyitems(items):
         "test_workloads.py",
     )
     items.sort(key=lambda item: item.path.name not in longest)
-
-
-@pytest.fixture(scope="module")
-def page():
-    from playwright.sync_api import sync_playwright
-
-    program = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not program:
-        pytest.skip("no Chromium is installed")
-    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program, args=[only_loopback, "--disable-quic"]
-        )
-        page = browser.new_page()
-        page.set_default_timeout(60_000)
-        yield page
-        browser.close()

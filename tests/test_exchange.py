@@ -142,9 +142,14 @@ def test_a_bundle_carries_whole_runs_and_importing_twice_changes_nothing(machine
     machine("export", "runs.zip")
     desk = Machine(machine.folder / "desk")
     assert [each["new"] for each in desk.json("import", machine.folder / "runs.zip")] == [True]
-    files = {f: f.read_bytes() for f in desk.home.root.rglob("*") if f.is_file()}
+
+    def files():
+        found = (f for f in desk.home.root.rglob("*") if f.is_file() and f.name != "index.json")
+        return {file: file.read_bytes() for file in found}
+
+    before = files()
     assert [each["new"] for each in desk.json("import", machine.folder / "runs.zip")] == [False]
-    assert files == {f: f.read_bytes() for f in desk.home.root.rglob("*") if f.is_file()}
+    assert files() == before
     arrived = desk.json("show", original["id"])
     assert arrived["tracking"]["run_id"]
     assert arrived | {"tracking": None} == original

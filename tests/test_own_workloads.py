@@ -300,4 +300,5 @@ def test_an_edited_include_or_mesh_starts_a_new_baseline_and_an_upgrade_does_not
         record = machine.json("measure", code=None)
         found.append(record["metrics"]["custom.arm.p1"]["baseline"] is None)
     assert found == [False, True, True]
-    assert "m.obj" in [change["fact"] for change in record["changes"]]
+    assert "m.obj" in record["benchmarks"][0]["made_of"]["files"]
+    assert any("A new baseline starts for custom.arm" in note for note in record["notes"])

@@ -5,12 +5,19 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from browser import browsing
 from driving import Machine, eventually
 from servers import proxy
 from serving import Served
 
 pytestmark = pytest.mark.slow
 NAME = "rack/{1}"
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browsing() as opened:
+        yield opened
 
 
 @pytest.fixture(scope="module")

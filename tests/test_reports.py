@@ -5,6 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect
 
+from browser import browsing
 from builders import H100, gpu, run, steady
 from driving import eventually
 from rlperf_core.records.summary import Summary
@@ -94,6 +95,12 @@ def test_claims_stand_beside_measurements_and_the_network_uses_only_the_given_ur
     assert [
         row.split(" | ")[3] for row in rows if row.startswith(("| CPU cores", "| Network | 1 "))
     ] == ["short", "ok"]
+
+
+@pytest.fixture(scope="module")
+def page():
+    with browsing() as opened:
+        yield opened
 
 
 @pytest.mark.slow

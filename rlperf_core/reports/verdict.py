@@ -89,6 +89,8 @@ def _findings(findings: Sequence[Finding], said: str, run_id: str) -> Iterator[B
                 yield Paragraph(f"{cause.title}: {cause.evidence}.", lead)
             if not rank:
                 yield Paragraph(cause.action, "What to do:")
+            elif cause.kind == "workload_change":  # A busy host does not clear an edit.
+                yield Paragraph(cause.action, "If it is that:")
         if not group[0].causes and any(finding.metrics for finding in group):
             yield Paragraph("the evidence shows none.", "Cause:")
             action = f"Run again later. If this level is the new normal, {ACCEPT} takes it."

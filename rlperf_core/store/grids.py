@@ -115,6 +115,8 @@ def _rows(text: str, delimiter: str, path: Path) -> list[Row]:
     if (count := text.count("\n")) > _SPARE_CELLS:
         raise UsageError(f"{path} has {count:,} lines; the limit is {_SPARE_CELLS:,}.")
     lines = [line.rstrip(f"{delimiter} ") for line in text.split("\n")]
+    if (longest := max(map(len, lines))) > _SPARE_CELLS:
+        raise UsageError(f"{path} has a line of {longest:,} characters; the limit is a million.")
     width = max(line.count(delimiter) for line in lines) + 1
     if '"' in text and width > 1:
         width = max(map(len, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)))

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from rlperf_core.analysis.table_check import Reading
@@ -18,6 +19,7 @@ from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.store import bundles, grids, tables
 from rlperf_core.store.bundles import MAX_BUNDLE_MB as MAX_BUNDLE_MB
+from rlperf_core.store.exporting import LABELS
 from rlperf_core.store.importers import bandwidth_test, nccl_tests, nvbandwidth, superbench, table
 from rlperf_core.store.importers.earlier import SOURCE, UNNAMED, find_earlier, take_place_of
 from rlperf_core.store.importers.found import Found
@@ -103,6 +105,11 @@ def _found_in(
                 raise UsageError(
                     f"{path} is JSON, but no rlperf record, nvbandwidth or SuperBench."
                 )
+            if text and not re.match(r"\W*" + r"\W+".join(LABELS), text):
+                # Far past the limit, lines with a digit will do as a count of rows.
+                rows = sum(1 for _ in islice(re.finditer(r"\d.*", text), 10 * MAX_ROWS + 1))
+                if rows > 10 * MAX_ROWS:
+                    raise UsageError(f"{path} has more runs than the limit of {MAX_ROWS:,} a file.")
             sheet = tables.read_table(path, hints=hints, text=text)
             most = len(sheet.lines) if table.is_our_export(sheet) else most
             _check_count(path, len(sheet.lines), most)

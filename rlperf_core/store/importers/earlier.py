@@ -60,7 +60,7 @@ def find_earlier(
             had, source = _digits(m.value for m in old.metrics.values()), old.settings["source"]
             is_same_file = same_text(str(source.get("kept_with")))
             is_from_it = is_same_file or source.get("file") == about["file"]
-            fitting = []
+            fitting: list[tuple[bool, int, int, str]] = []
             for found, new in (pair for pair in missing if pair[1].id not in earlier):
                 if old.machine != new.machine and (is_named or not old.machine.startswith(UNNAMED)):
                     continue

@@ -99,6 +99,8 @@ def main() -> None:
         rlperf(home, "prune", "--yes")
         pruned = sizes(home)
         print(f"The verdicts are {'the same' if verdicts(records, real) == before else 'OTHER'}.")
+    # Pruning also shrinks the room that Prefect's database had to spare before the copies.
+    pruned = {name: max(size, empty[name]) for name, size in pruned.items()}
     for each in (empty, whole, pruned):
         each["all"] = sum(each.values())
     for name in empty:

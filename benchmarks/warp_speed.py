@@ -2,8 +2,9 @@
 
     python benchmarks/warp_speed.py [--gpu] [--worlds 16]
 
-It needs `rlperf setup mujoco-warp`. The speed test starts all its worlds from one keyframe, so each
-of its turns takes another of the states that ours start from, for as many steps.
+It needs `rlperf setup mujoco-warp`, and for the speed test `pip install "etils[epath]"`. The speed
+test starts all its worlds from one keyframe, so each of its turns takes another of the states that
+ours start from, for as many steps.
 """
 
 import argparse

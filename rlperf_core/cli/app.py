@@ -24,6 +24,7 @@ from rlperf_core.cli import (
 )
 from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
+from rlperf_core.quick_start import collect_rarely
 
 app = typer.Typer(
     help="Is this machine healthy, what can it do for RL, and did a change break it?",
@@ -87,6 +88,7 @@ def main() -> None:
             signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack × and its like.
         sys.stdout.reconfigure(errors="backslashreplace")
+    collect_rarely()
     try:
         app(prog_name="rlperf")
     except RlperfError as error:

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
-from rlperf_core.quick_start import collect_rarely
 
 
 def _command(orchestrated: bool, description: str) -> Callable[..., None]:
@@ -46,7 +45,6 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         home: o.HomeOption = None,
         json: o.Json = None,
     ) -> None:
-        collect_rarely()
         from rlperf_core.cli import output
         from rlperf_core.cli.inspecting import link_blocks
         from rlperf_core.config.loading import load_settings

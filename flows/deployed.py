@@ -77,6 +77,7 @@ def _with_waiting(asked: Request) -> Request:
     ours, reasons = _this_run(), [redact(asked.reason)]
     if ours.deployment_id is None:
         return asked
+    wish = _asked_by(ours.parameters)  # As stored, without the flow's defaults, like the others.
     with get_client(sync_client=True) as client:
         for other in reversed(api.runs_of(client, [ours.deployment_id], ["SCHEDULED"])):
             soon = now() + timedelta(seconds=1)
@@ -84,7 +85,7 @@ def _with_waiting(asked: Request) -> Request:
             if not is_due or other.work_queue_id != ours.work_queue_id:
                 continue
             with suppress(UsageError):  # It is rejected in its own turn.
-                theirs, wish = _asked_by(other.parameters), _asked_by(ours.parameters)
+                theirs = _asked_by(other.parameters)
                 reason = redact(theirs.reason)
                 together = "; ".join(dict.fromkeys([*reasons, reason]))
                 fits = len(together) <= MAX_REASON or len(reasons) > _MOST_REASONS

@@ -73,9 +73,12 @@ def deployments(machine: str, serve: Serve) -> Iterator[tuple[str, RunnerDeploym
     yield of("watch", deployed.watcher)
 
 
+def _schedules_are_off(deployment: DeploymentResponse) -> bool:
+    return bool(deployment.schedules) and not any(each.active for each in deployment.schedules)
+
+
 def _is_paused(deployment: DeploymentResponse) -> bool:
-    schedules = deployment.schedules
-    return bool(deployment.paused or (schedules and not any(each.active for each in schedules)))
+    return deployment.paused or _schedules_are_off(deployment)
 
 
 def _as_left(client: SyncPrefectClient, ours: RunnerDeployment) -> RunnerDeployment:
@@ -83,7 +86,7 @@ def _as_left(client: SyncPrefectClient, ours: RunnerDeployment) -> RunnerDeploym
     with suppress(ObjectNotFound):
         stored = client.read_deployment_by_name(ours.full_name)
         ours.paused = stored.paused
-        if stored.schedules and not any(each.active for each in stored.schedules):
+        if _schedules_are_off(stored):
             for schedule in ours.schedules or ():
                 schedule.active = False
     return ours

@@ -172,8 +172,8 @@ def _header_place(rows: list[Row], path: Path) -> int:
     width = max(usual, key=lambda n: (usual[n], n), default=0)
     for at, row in enumerate(sample[:-1][:_TITLE_ROWS] if width else ()):
         is_full = filled[at] + (not row[0]) >= width  # A saved index has no name.
-        is_title = filled[at] == 1 and (not _has_number(sample[at + 1]) or (row[0] and width > 1))
         below = sample[at + 1]
+        is_title = filled[at] == 1 and (not _has_number(below) or (row[0] and width > 1))
         is_title = is_title or (not _has_number(below) and _known_names(below) > _known_names(row))
         if (
             is_full
@@ -192,8 +192,10 @@ def _without_notes(rows: list[Row]) -> list[Row]:
         return text.count(" "), any(map(str.isdecimal, text))
 
     lone = {number for number, row in rows if len(row) > 1 and not any(row[1:])}
-    looks = {look(row[0]) for number, row in rows if number not in lone} if lone else set()
-    stems = {re.sub(r"\d+", "0", row[0]) for n, row in rows if n not in lone} if lone else set()
+    if not lone:
+        return rows
+    firsts = {row[0] for number, row in rows if number not in lone}
+    looks, stems = set(map(look, firsts)), {re.sub(r"\d+", "0", text) for text in firsts}
 
     def is_a_run(text: str) -> bool:
         stem = re.sub(r"\d+", "0", text.partition(" ")[0])  # As in "r7 crashed".

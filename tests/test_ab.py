@@ -15,19 +15,45 @@ from rlperf_core.analysis import ab
 RATE = r"SPS: ([\d.]+)"
 
 
-def answer(ratio, noise, rng, pairs=60):
-    ratios = [ratio * rng.lognormvariate(0, noise) for _ in range(pairs)]
-    early = (ab.estimate(ratios[:n], False) for n in ab.LOOKS if n < pairs)
+def answer(ratio, of_a, of_b, pairs=60):
+    """`of_a` and `of_b` draw what chance does to one run's rate."""
+    a = [of_a() for _ in range(pairs)]
+    ratios = [ratio * of_b() / rate for rate in a]
+    early = (ab.estimate(ratios[:n], False, a[:n]) for n in ab.LOOKS if n < pairs)
     clear = (found for found in early if found.is_clear(0.03))
-    return next(clear, ab.estimate(ratios, True))
+    return next(clear, None) or ab.estimate(ratios, True, a)
+
+
+def slowed(rng, how_often, noise=0.03):
+    return lambda: rng.lognormvariate(0, noise) / (1 + (rng.random() < how_often) * rng.random())
 
 
 @pytest.mark.parametrize("ratio", [1, 0.9])
 def test_the_interval_holds_99_times_in_100_though_it_stops_early(ratio):
-    rng = random.Random(0)
-    found = [answer(ratio, 0.08, rng) for _ in range(1500)]
+    draw = slowed(random.Random(0), 0, noise=0.08)
+    found = [answer(ratio, draw, draw) for _ in range(1500)]
     assert sum(not each.low <= ratio <= each.high for each in found) <= 18
     assert ratio == 1 or {each.answer(0.03) for each in found} == {"slower"}
+
+
+def test_a_host_that_slows_half_of_the_runs_does_not_hide_a_loss():
+    draw = slowed(random.Random(0), 0.5)
+    found = [answer(0.9, draw, draw) for _ in range(200)]
+    assert sum(not each.low <= 0.9 <= each.high for each in found) <= 4
+    assert sum(each.answer(0.03) == "slower" for each in found) >= 180
+
+
+def test_a_command_that_is_sometimes_slow_is_not_the_same():
+    rng = random.Random(0)
+    found = [answer(1, slowed(rng, 0, 0.01), slowed(rng, 0.4, 0.01)) for _ in range(200)]
+    assert sum(each.answer(0.03) == "same" for each in found) <= 4
+
+
+def test_a_command_that_is_often_slow_is_not_judged_by_its_best_runs():
+    rng = random.Random(0)
+    found = [answer(1.04, slowed(rng, 0, 0.01), slowed(rng, 0.7, 0.01)) for _ in range(100)]
+    assert {each.answer(0.03) for each in found} <= {"slower", "inconclusive"}
+    assert sum(each.answer(0.03) == "slower" for each in found) >= 90
 
 
 @pytest.mark.parametrize(
@@ -102,7 +128,8 @@ def test_a_command_that_fails_ends_it_with_its_last_lines(machine):
 
 def test_the_budget_ends_a_command_that_hangs_and_what_it_started(machine):
     hangs = "setsid sleep 300 & echo $! > pid; sleep 300"
-    assert "Raise --budget" in asked(machine, "true", hangs, "--budget", "1s", code=3)["error"]
+    said = asked(machine, "true", hangs, "--budget", "1s", code=3)["error"]
+    assert "B was still running. Raise --budget" in said
     eventually(lambda: is_gone(int((machine.folder / "pid").read_text())))
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from rlperf_core.records.ab import Answer
 
-# Every look at the pairs is a chance to be wrong. Half of the 1% is shared among these early ones
-# and the last look has the rest, so all their intervals hold together 99 times in 100.
+# Every look at the pairs is a chance to be wrong. Half of the 1% is shared among these early ones,
+# and the last look has all that they did not use, so their intervals hold together 99 times in 100.
 LOOKS = (6, 10, 16, 24, 36, 54, 80, 128, 256, 512, 1024, 2048)
 MOST_PAIRS = 4096
 _ERROR = 0.01
@@ -19,6 +20,7 @@ _ERROR = 0.01
 # make the interval too narrow.
 _TRIM, _TRIM_FROM = 0.2, 16
 _FEWEST = 3
+_SHIFTS = 201
 
 
 class Estimate(NamedTuple):
@@ -39,21 +41,58 @@ class Estimate(NamedTuple):
         return answer == "same" or (answer != "inconclusive" and abs(self.ratio - 1) > margin)
 
 
-def estimate(ratios: Sequence[float], is_last: bool) -> Estimate:
-    """A trimmed mean of the logs, with Tukey and McLaughlin's interval.
+def estimate(
+    ratios: Sequence[float], is_last: bool, rates_of_a: Sequence[float] | None = None
+) -> Estimate:
+    """With A's own rates, it can tell which runs the host left alone."""
+    logs, share = np.log(ratios), _ERROR / 2 / len(LOOKS)
+    error = _ERROR - share * sum(look <= len(logs) for look in LOOKS) if is_last else share
+    if len(logs) < _FEWEST:
+        return Estimate(math.exp(logs.mean()))
+    if rates_of_a is None or len(logs) < _TRIM_FROM:
+        centre, low, high = _trimmed(logs, error)
+    else:
+        # Each method has half of the error, so it is safe to choose between them afterwards.
+        centre, low, high = _trimmed(logs, error / 2)
+        shifts = np.linspace(centre - (high - low), centre + (high - low), _SHIFTS)
+        fast = _by_fast_runs(np.log(rates_of_a), logs, shifts, error / 2)
+        if low <= fast[0] <= high and fast[2] - fast[1] < high - low:
+            centre, low, high = fast
+    # Both make light of slow runs, yet those may be one command's own doing.
+    return Estimate(*map(math.exp, (centre, min(low, logs.mean()), max(high, logs.mean()))))
+
+
+def _trimmed(logs: NDArray[np.float64], error: float) -> tuple[float, float, float]:
+    """A trimmed mean, with Tukey and McLaughlin's interval.
 
     scipy's trimmed_mean_ci raises when there is nothing to trim.
     """
-    logs = np.sort(np.log(ratios))
     cut = int(_TRIM * len(logs)) * (len(logs) >= _TRIM_FROM)
-    kept = logs[cut : len(logs) - cut]
+    kept = np.sort(logs)[cut : len(logs) - cut]
     centre, size = kept.mean(), len(kept)
-    if size < _FEWEST:
-        return Estimate(math.exp(centre))
     deviation = math.sqrt(logs.clip(kept[0], kept[-1]).var() * len(logs) / size / (size - 1))
-    error = _ERROR / 2 / (1 if is_last else len(LOOKS))
     reach = min(100, deviation * stdtrit(size - 1, 1 - error / 2))
-    return Estimate(*(math.exp(centre + side * reach) for side in (0, -1, 1)))
+    return centre, centre - reach, centre + reach
+
+
+def _by_fast_runs(
+    a: NDArray[np.float64], gains: NDArray[np.float64], shifts: NDArray[np.float64], error: float
+) -> tuple[float, float, float]:
+    """The shift of B that leaves the two level, and the span of those that a rank test allows.
+
+    A busy host only ever slows a run, so the fastest runs say most. Savage's scores weigh them so.
+    """
+    count = len(a)
+    rates = np.hstack(np.broadcast_arrays(a, a + gains - shifts[:, None]))
+    scores = -np.log(np.arange(2 * count, 0, -1))[rates.argsort().argsort()]
+    ahead = scores[:, count:] - scores[:, :count]
+    # For each shift, B's lead in score over its partners, in standard errors.
+    leads = ahead.mean(axis=1) * math.sqrt(count) / ahead.std(axis=1, ddof=1)
+    limit = stdtrit(count - 1, 1 - error / 2)
+    too_low = np.logical_and.accumulate(leads > limit)
+    too_high = np.logical_and.accumulate(leads[::-1] < -limit)
+    middle = shifts[min(int((leads > 0).sum()), len(shifts) - 1)]
+    return middle, shifts[max(too_low.sum() - 1, 0)], shifts[-max(too_high.sum(), 1)]
 
 
 def who_goes_first(rng: random.Random) -> Iterator[Literal["a", "b"]]:

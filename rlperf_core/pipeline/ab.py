@@ -74,7 +74,7 @@ class _Turns:
         asked, left = self.question, self.deadline - time.monotonic()
         with invoked(["sh", "-c", getattr(asked, side)], environ.of_the_user(), None, left) as run:
             if run.was_cut_off:
-                raise _OutOfTime
+                raise _OutOfTime(side.upper())
             try:
                 if run.code:
                     raise Unreadable(run.failure().message)
@@ -118,24 +118,25 @@ def _take_turns(question: Question, result: AbResult, progress: Progress) -> Non
 
 
 def _look(result: AbResult, is_last: bool) -> analysis.Estimate:
-    found = analysis.estimate(result.ratios, is_last)
+    found = analysis.estimate(result.ratios, is_last, result.rates_of_a)
     result.ratio, result.low, result.high = found
     return found
 
 
 def _answer(question: Question, result: AbResult, progress: Progress) -> None:
+    cut_off = ""
     try:
         _take_turns(question, result, progress)
-    except _OutOfTime:
-        pass
+    except _OutOfTime as side:
+        cut_off = f"; {side} was still running"
     except KeyboardInterrupt:
         result.stopped = "interrupted"
     except RlperfError as error:
         result.stopped, result.error = "error", str(error)
     if result.stopped == "budget" and not result.pairs:
         result.error = (
-            f"The two commands did not finish once within {question.budget:g} s. Raise --budget, "
-            "or make them shorter."
+            f"The two commands did not finish once within {question.budget:g} s{cut_off}. "
+            "Raise --budget, or make them shorter."
         )
     if result.pairs:
         found = _look(result, is_last=result.stopped == "budget")

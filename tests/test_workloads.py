@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlperf_core.benchmarks.physics import loops, scene
 from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
+from rlperf_core.benchmarks.rl.learners.common import evaluate
 from rlperf_core.benchmarks.rl.learners.reference_ppo import advantages_of
 from rlperf_core.benchmarks.rl.learners.tuned_ppo import MAX_GRADIENT_NORM, TunedPpo, loss_of
 from rlperf_core.harness.benchmark import Incorrect
@@ -129,6 +130,36 @@ def test_a_simulation_that_diverged_or_stood_still_is_refused(tmp_path, monkeypa
     loop.step()
     with pytest.raises(Incorrect, match="diverged"):
         loop.check()
+
+
+def test_an_individual_that_diverged_is_found_though_it_has_restarted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    population = loops.BatchedLoop(scene.build(), seed=0, size=4)
+    population.stagger()
+    population.qvel[3, 0] = 1e30
+    for _ in range(300):
+        population.step()
+    with pytest.raises(Incorrect, match="diverged"):
+        population.check()
+
+
+def test_a_restart_leaves_nothing_of_the_last_episode():
+    used, new = (loops.BatchedLoop(scene.build(), seed=0, size=2) for _ in range(2))
+    used.stagger()
+    used.restart()
+    new.qpos[:] = used.qpos
+    np.testing.assert_array_equal(used._batch.state, new._batch.state)
+
+
+@pytest.mark.parametrize(
+    ("weights", "lowest", "highest"), [([0.1, 0.5, 10, 2], 500, 500), ([0] * 4, 8, 11)]
+)
+def test_a_policy_is_scored_on_its_first_episodes_alone(weights, lowest, highest):
+    def act(seen):
+        return (seen @ torch.tensor(weights, dtype=seen.dtype) > 0).long()
+
+    assert lowest <= evaluate(act, torch.device("cpu"), 100, seed=0) <= highest
+    assert (evaluate(act, torch.device("cpu"), 100, seed=0, needed=500) == 500) == (lowest == 500)
 
 
 def test_networks_in_float32_give_the_same_controls():

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 Individuals = NDArray[np.intp]
-_ALL = slice(None)
 
 _OVERFLOWED, _DIVERGED = (
     [int(getattr(mujoco.mjtWarning, f"mjWARN_{name}")) for name in names]
@@ -58,11 +57,10 @@ class Loop:
     def advance(self) -> None:
         raise NotImplementedError
 
-    def _require_stable(self, who: Individuals | slice = _ALL) -> None:
+    def _require_stable(self) -> None:
         # MuJoCo drops contacts, and restarts a diverged simulation, with only a warning.
-        warnings = self._warnings[who]
-        require(not warnings[..., _OVERFLOWED].any(), OVERFLOW)
-        diverged = warnings[..., _DIVERGED].any() or not np.isfinite(self.qpos[who]).all()
+        require(not self._warnings[..., _OVERFLOWED].any(), OVERFLOW)
+        diverged = self._warnings[..., _DIVERGED].any() or not np.isfinite(self.qpos).all()
         require(not diverged, DIVERGENCE)
 
     def check(self) -> None:
@@ -140,7 +138,9 @@ class BatchedLoop(Loop):
         self.warmstart = self._batch.bind("qacc_warmstart")
         super().__init__(self._batch.bind("qpos"), self._batch.warning[..., 1], seed)
         self.population = scene.Population(size, self.rng, dtype)
-        self.work, self._ages = size, np.zeros(size, dtype=np.intp)
+        self.work = size
+        self._rest = self._batch.state[0].copy()
+        self._due: dict[int, Individuals] = {0: np.arange(size)}  # Who restarts at which step.
 
     def stagger(self) -> None:
         """Spread the individuals evenly over an episode.
@@ -148,25 +148,38 @@ class BatchedLoop(Loop):
         Steps get dearer as robots gather and touch. In step with each other, they would make the
         rate depend on how long it is sampled.
         """
-        self._ages = np.arange(self.work) * scene.EPISODE_STEPS // self.work
+        ages = np.arange(self.work) * scene.EPISODE_STEPS // self.work
         self.restart()
-        for age in range(self._ages[-1]):
-            self.advance(np.flatnonzero(self._ages > age))
+        for age in range(ages[-1]):
+            self.advance(np.flatnonzero(ages > age))
+        due = -ages % scene.EPISODE_STEPS
+        self._due = {int(at): np.flatnonzero(due == at) for at in due}
+        self._steps = 0
 
     def step(self) -> None:
-        if (ended := np.flatnonzero(self._ages % scene.EPISODE_STEPS == 0)).size:
-            self._require_stable(ended)
-            self.restart(ended)
+        """Code that runs seldom runs cold, so a whole round of restarts is made ready at once."""
+        if not (at := self._steps % scene.EPISODE_STEPS):
+            self._require_stable()
+            self._next = self._fresh(self.work)
+        if (who := self._due.get(at)) is not None:
+            self._begin(who, self._next[who])
         self.advance()
-        self._ages += 1
+        self._steps += 1
 
     def restart(self, who: Individuals | None = None) -> None:
         who = np.arange(self.work) if who is None else who
-        self._batch.reset(who)
-        self.qpos[who] = self._start[who] = [scene.starting_positions(self.rng) for _ in who]
+        self._begin(who, self._fresh(len(who)))
+
+    def _fresh(self, count: int) -> scene.Array:
+        return np.array([scene.starting_positions(self.rng) for _ in range(count)])
+
+    def _begin(self, who: Individuals, qpos: scene.Array) -> None:
+        """Unlike Batch.reset, this keeps the warnings, for the next look at them."""
+        self._batch.state[who] = self._rest
+        self.qpos[who] = self._start[who] = qpos
 
     def advance(self, who: Individuals | None = None) -> None:
-        self.ctrl[:] = self.population.steer(self.qpos)
+        self.population.steer(self.qpos, out=self.ctrl)
         self._batch.step(who)
 
 

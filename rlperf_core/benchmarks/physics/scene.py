@@ -96,14 +96,14 @@ class Population:
         self._pull = np.empty((ROBOTS + FOODS, ROBOTS, size), dtype)
         self._towards, self._seen = np.empty((2, 2, 3, ROBOTS, size), dtype)
 
-    def steer(self, qpos: Array) -> Array:
+    def steer(self, qpos: Array, out: Array | None = None) -> Array:
         """Wheel commands of shape (individuals, robots × 2), by `sense` and each network.
 
         Individuals go last, so that inner loops are long. Buffers are reused, since fresh ones
         would push the physics out of the cache.
         """
         offsets, pull, towards, seen = self._offsets, self._pull, self._towards, self._seen
-        joints = qpos.T[_SENSED].astype(pull.dtype, order="C")
+        joints = qpos.T.astype(pull.dtype, order="C").take(_SENSED, axis=0)
         places, heading = joints[:-ROBOTS].reshape(2, ROBOTS + FOODS, -1), joints[-ROBOTS:]
         np.subtract(places[:, :, None], places[:, None, :ROBOTS], out=offsets)
         np.einsum("cbrn,cbrn->brn", offsets, offsets, out=pull)
@@ -122,4 +122,8 @@ class Population:
         hidden -= np.tanh(hidden)  # Tanhshrink
         wheels: Array = np.einsum("hrn,hon->orn", hidden, second)
         wheels += second_bias
-        return np.tanh(wheels, out=wheels).T.reshape(len(qpos), -1)
+        np.tanh(wheels, out=wheels)
+        out = np.empty((len(qpos), ROBOTS * OUTPUTS), pull.dtype) if out is None else out
+        for wheel in range(OUTPUTS):
+            out[:, wheel::OUTPUTS] = wheels[wheel].T
+        return out

@@ -73,7 +73,7 @@ class Batched(Simulation):
     individuals: int = Field(256, ge=1)
 
     def times_tuned(self) -> int:
-        return 1
+        return 2
 
     def members(self, count: int, context: Context) -> list[Member]:
         self.loop(self.seed)  # Staggering takes seconds, so the workers fork from one population.

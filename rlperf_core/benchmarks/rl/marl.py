@@ -30,7 +30,7 @@ class Marl(Benchmark):
 
     variant: ClassVar[str] = "reference"
     requires = ("torch", "benchmarl")
-    preloads = LEARNER_MODULES
+    preloads = LEARNER_MODULES  # Not BenchMARL, which opens the GPU driver as it loads.
     incidental = frozenset({"iterations", "must_improve"})
     stage: Stage = "rl"
     algorithm: str = "mappo"

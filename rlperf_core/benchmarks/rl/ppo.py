@@ -125,9 +125,11 @@ class Tuned(Benchmark):
             learner.iterate()
             synchronize(learner.device)
             seconds += time.perf_counter() - start
-            # The real environment is slow, so it is asked only once its tensor twin says yes.
-            score = learner.rehearse(SOLVED_EPISODES)
-            curve.append(Point(x=iteration * learner.batch, y=score))
+            # One of many looks may be lucky, so other episodes have to confirm it.
+            is_plotted = seed == self.seed  # The others need only know whether they have solved it.
+            score = learner.rehearse(SOLVED_EPISODES, 0 if is_plotted else SOLVED_RETURN)
+            if is_plotted:
+                curve.append(Point(x=iteration * learner.batch, y=score))
             if score >= SOLVED_RETURN:
                 score = evaluate(learner.act, learner.device, SOLVED_EPISODES, 1000 * seed)
                 if score >= SOLVED_RETURN:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlperf_core.benchmarks.rl.learners.cartpole import MAX_STEPS
 from rlperf_core.harness.benchmark import require
 
 ENV_ID = "CartPole-v1"
@@ -31,23 +32,27 @@ def real_cartpoles(count: int) -> "gym.vector.VectorEnv[Any, Any, Any]":
     )
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def evaluate(
-    act: Callable[[Tensor], Tensor], device: torch.device, episodes: int, seed: int
+    act: Callable[[Tensor], Tensor],
+    device: torch.device,
+    episodes: int,
+    seed: int,
+    needed: float = 0,
 ) -> float:
-    """The mean return of a policy over whole episodes of the real environment."""
-    envs = [gym.make(ENV_ID) for _ in range(episodes)]
-    playing = [(env, env.reset(seed=seed + index)[0]) for index, env in enumerate(envs)]
-    total = 0.0
-    while playing:
-        observations = torch.from_numpy(np.stack([seen for _, seen in playing])).to(device)
-        going_on = []
-        for (env, _), action in zip(playing, act(observations).tolist(), strict=True):
-            seen, reward, terminated, truncated, _ = env.step(int(action))
-            total += float(reward)
-            if not (terminated or truncated):
-                going_on.append((env, seen))
-        playing = going_on
+    """The mean return of a policy over whole episodes of the real environment.
+
+    Once `needed` is out of reach, it gives up with the return so far.
+    """
+    envs = gym.make_vec(ENV_ID, episodes, "vector_entry_point")
+    seen, playing, total = envs.reset(seed=seed)[0], np.ones(episodes, bool), 0.0
+    for steps_left in range(MAX_STEPS, 0, -1):
+        if not playing.any() or total + steps_left * playing.sum() < needed * episodes:
+            break
+        actions = act(torch.from_numpy(seen).to(device)).cpu().numpy()
+        seen, rewards, terminated, truncated, _ = envs.step(actions)
+        total += float(rewards[playing].sum())
+        playing &= ~(terminated | truncated)
     return total / episodes
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlperf_core.benchmarks.rl.learners.cartpole import MAX_STEPS, CartPoles
-from rlperf_core.benchmarks.rl.learners.common import tanh_network
+from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
+from rlperf_core.benchmarks.rl.learners.common import evaluate, tanh_network
 from rlperf_core.benchmarks.rl.learners.cpu_network import CpuNetwork
 
 # A long horizon halves the time to solve: a cart that drifts off the track takes 200 steps to go.
@@ -91,17 +91,9 @@ class TunedPpo:
         logits: Tensor = self.actor(seen)
         return (logits[:, 0] > 0).long()
 
-    @torch.no_grad()
-    def rehearse(self, episodes: int) -> float:
-        """The greedy policy's mean return over whole episodes of the tensor carts."""
-        carts = CartPoles(episodes, self.device)
-        standing, total = torch.ones(episodes, device=self.device), 0.0
-        for _ in range(MAX_STEPS):
-            total += (share := float(standing.mean()))
-            if not share:
-                break
-            standing *= ~carts.advance(self.act(carts.state.T).float())[0]
-        return total
+    def rehearse(self, episodes: int, needed: float = 0) -> float:
+        """The greedy policy's mean return over whole episodes, new ones each time."""
+        return evaluate(self.act, self.device, episodes, int(torch.randint(2**31, ())), needed)
 
     def _iteration(self) -> None:
         table = self._collect()

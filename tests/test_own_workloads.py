@@ -159,6 +159,25 @@ def test_uncommitted_edits_and_packages_are_named_and_a_steady_run_is_not_profil
         assert part in cause["evidence"]
 
 
+def test_a_committed_edit_to_an_imported_file_is_named(machine):
+    def commit(message, files):
+        for name, text in files.items():
+            (machine.folder / name).write_text(text)
+        git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-C", machine.folder]
+        for words in (["init", "-q"], ["add", *files], ["commit", "-qm", message]):
+            subprocess.run([*git, *words], check=True)
+
+    main = "import model; print('got', model.RATE)"
+    commit("Start", {"main.py": main, "model.py": "RATE = 100", "old.py": ""})
+    configure(machine, train=shell(f"{sys.executable} -B main.py"))
+    start_baseline(machine)
+    commit("Deepen", {"model.py": "RATE = 30"})
+    commit("Explain", {"größe notes.md": ""})
+    causes = machine.json("measure", code=1)["findings"][0]["causes"]
+    [cause] = [each for each in causes if each["kind"] == "workload_change"]
+    assert cause["evidence"].endswith('("Explain"), with changes to model.py and größe notes.md')
+
+
 @pytest.mark.parametrize(
     ("command", "python"),
     [

@@ -7,7 +7,7 @@ from rlperf_core.records.results import Function, Makeup, Profile
 from rlperf_core.records.run import Change, Record
 
 PROFILE = "profile"  # The suffix of the extra run's name.
-_GROWTH, _SHOWN = 0.05, 3
+_GROWTH, _SHOWN, _FILES = 0.05, 3, 3
 
 
 def probe_name(benchmark: str, suffix: str) -> str:
@@ -19,6 +19,20 @@ def commit_of(makeup: Makeup) -> str | None:
     return f'{makeup.commit[:10]} ("{makeup.subject}"){edits}' if makeup.commit else None
 
 
+def code_first(file: str) -> tuple[bool, str]:
+    return not file.endswith(".py"), file
+
+
+def _committed(then: Makeup, now: Makeup) -> str:
+    """The files that the commits between the two touched, if the earlier one is recent."""
+    commits, earlier = list(now.recent), (then.commit or "")[:10]
+    since = commits[: commits.index(earlier)] if earlier in commits else []
+    touched = {name for commit in since for name in now.recent[commit]}
+    names = sorted(touched - set(now.files), key=code_first)  # Those have their own hashes.
+    shown = names if len(names) <= _FILES else [*names[:_FILES], "other files"]
+    return f", with changes to {listing(shown)}" if names else ""
+
+
 def _between(then: Makeup, now: Makeup, known: set[str]) -> Iterator[Change]:
     # A file that is no longer listed was committed or restored, which the commit shows.
     for name, digest in now.files.items():
@@ -28,6 +42,8 @@ def _between(then: Makeup, now: Makeup, known: set[str]) -> Iterator[Change]:
         {"commit": commit_of(each), **each.variables, **(each.packages if other.packages else {})}
         for each, other in ((then, now), (now, then))
     )
+    if files := _committed(then, now):
+        after["commit"] = f"{after['commit']}{files}"
     for fact in dict.fromkeys([*after, *before]):
         change = Change(fact=fact, before=before.get(fact), after=after.get(fact))
         if change.before != change.after and str(change) not in known:

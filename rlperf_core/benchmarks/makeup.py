@@ -11,10 +11,12 @@ from contextlib import suppress
 from os.path import relpath
 from pathlib import Path
 
+from rlperf_core.analysis.workload_changes import code_first
 from rlperf_core.privacy import redact
 from rlperf_core.records.results import Makeup
 
 _SMALL_BYTES, _MOST_FILES = 5_000_000, 100
+_RECENT_COMMITS, _FILES_OF_A_COMMIT = 20, 6
 _PYTHON = re.compile(r"(?:.*/)?(?:python|pypy)[\d.]*")
 # As in `uv run python`: they choose the interpreter, so it has to be asked through them.
 _LAUNCHERS = ("uv", "poetry", "pdm", "hatch", "pixi", "pipenv", "conda", "mamba", "micromamba")
@@ -100,6 +102,17 @@ def digests(files: Iterable[Path], folder: Path) -> dict[str, str]:
     return found
 
 
+def _recent_commits(place: Path) -> dict[str, list[str]]:
+    """A merge counts as one commit, with all that it brought."""
+    options = "--first-parent -m --name-only --no-renames --no-relative --no-show-signature -z"
+    log = _ask(["git", "log", f"-{_RECENT_COMMITS}", "--format=%x01%H", *options.split()], place)
+    commits = (entry.replace("\0\n", "\0").split("\0") for entry in log.split("\x01")[1:])
+    return {
+        commit[:10]: sorted(filter(None, names), key=code_first)[:_FILES_OF_A_COMMIT]
+        for commit, *names in commits
+    }
+
+
 def examine(
     files: Sequence[Path],
     folder: Path,
@@ -125,6 +138,7 @@ def examine(
             edited = [top / name for name in names.split("\0") if name]
             edited = [f for f in edited if not f.exists() or f.stat().st_mtime < began]
             found.subject, found.dirty = redact(subject)[:100], bool(edited)
+            found.recent = _recent_commits(place)
             files += list(filter(is_input, edited))[:_MOST_FILES]
             break
     found.files = digests(files, folder)

@@ -1,5 +1,6 @@
 """The pipeline under Prefect: each step of pipeline/order.py is a task, each stage a subflow."""
 
+import time
 from typing import Any
 
 from prefect import State, flow
@@ -13,6 +14,10 @@ from rlperf_core.reports.verdict import headline
 from rlperf_core.tasks import outputs
 from rlperf_core.tasks.step import as_task
 
+# The server writes the last task's states down in the background. SQLite would refuse a subflow
+# that met those writes, and the client would then wait 2 s.
+_RECORDING_SECONDS = 0.1
+
 
 class Orchestrated:
     task = staticmethod(as_task)
@@ -24,6 +29,7 @@ class Orchestrated:
             work()
             return title  # A flow that returns None may take on the failures of its tasks.
 
+        time.sleep(_RECORDING_SECONDS)
         stage()
 
 

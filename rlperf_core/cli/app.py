@@ -1,5 +1,6 @@
 """The `rlperf` command."""
 
+import gc
 import io
 import signal
 import sys
@@ -97,3 +98,5 @@ def main() -> None:
     except Exception:  # noqa: BLE001 - Python's own exit code, 1, would read as a regression
         print(redact(traceback.format_exc()), file=sys.stderr)
         sys.exit(3)
+    finally:
+        gc.freeze()  # Or Python looks through all that Prefect loaded, several times, as it exits.

@@ -81,4 +81,4 @@ def _wait_until_recorded(flow_run_id: UUID, seconds: float = 10) -> None:
             tasks = client.read_task_runs(flow_run_filter=ours)
             if any(task.name == "notify" and task.state_name == "Completed" for task in tasks):
                 return
-            time.sleep(0.1)
+            time.sleep(0.05)

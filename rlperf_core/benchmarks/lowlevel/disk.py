@@ -42,7 +42,8 @@ class _BlockFile:
         self._descriptor = descriptor
         # Direct I/O needs page-aligned buffers.
         self._out, self._in = mmap.mmap(-1, _BLOCK), mmap.mmap(-1, _BLOCK)
-        self._out.write(random.Random(seed).randbytes(_BLOCK))
+        self._expected = bytearray(random.Random(seed).randbytes(_BLOCK))
+        self._out.write(self._expected)
         try:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
             self.direct = True
@@ -50,7 +51,7 @@ class _BlockFile:
             self.direct = False
 
     def _number(self, block: int) -> None:
-        self._out[:8] = block.to_bytes(8)
+        self._out[:8] = self._expected[:8] = block.to_bytes(8)
 
     def write(self, block: int) -> None:
         self._number(block)
@@ -67,7 +68,7 @@ class _BlockFile:
     def is_intact(self, block: int) -> bool:
         self._number(block)
         self.read(block)
-        return self._in[:] == self._out[:]
+        return self._expected.startswith(self._in)
 
 
 class Disk(Benchmark):

@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 
+from rlperf_core.benchmarks.envs.engine import Engine
 from rlperf_core.benchmarks.selection import select
 from rlperf_core.config.settings import Settings
 from rlperf_core.hardware.discovery import discover
@@ -29,7 +30,13 @@ def figures(benchmark: Benchmark, context: Context, forks: ForkServer | None) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    usual = ["cpu.matmul", "cpu.memory", "rl.actor_critic.cpu"]
+    usual = [
+        "cpu.matmul",
+        "cpu.memory",
+        "rl.actor_critic.cpu",
+        "atari.subprocess",
+        "atari.envpool_async",
+    ]
     parser.add_argument("benchmarks", nargs="*", default=usual)
     parser.add_argument("--pairs", type=int, default=8)
     options = parser.parse_args()
@@ -42,11 +49,14 @@ def main() -> None:
             sampling=settings.sampling_policy("quick"),
         )
         benchmarks = select(settings, context.hardware)
-        supervisor.preload(forks, benchmarks)
-        forks.settle()
         ratios = defaultdict(list)
-        for number in range(options.pairs):
-            for benchmark in benchmarks:
+        for at, chosen in enumerate(benchmarks):
+            supervisor.preload(forks, benchmarks[at:])
+            forks.settle()
+            benchmark = chosen.model_copy(
+                update={"sweep": False} if isinstance(chosen, Engine) else {}
+            )
+            for number in range(options.pairs):
                 order = (forks, None) if number % 2 else (None, forks)
                 found = {way: figures(benchmark, context, way) for way in order}
                 for name, value in found[forks].items():

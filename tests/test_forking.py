@@ -9,6 +9,8 @@ import pytest
 import builders
 from driving import eventually, is_gone
 from probes import Dial
+from rlperf_core.benchmarks.catalogue import catalogue
+from rlperf_core.benchmarks.envs import pool
 from rlperf_core.harness import supervisor
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.harness.fork_server import ForkServer
@@ -96,6 +98,33 @@ for way in (forks, forks, None):
     assert ways == ("True", "True", "False")
     assert len(set(seen)) == 1
     assert seen[0].startswith("2 2 ")
+
+
+class Loaded:
+    """Notes what a fork server would be asked to import."""
+
+    modules = frozenset()
+
+    def __init__(self):
+        self.starts = []
+
+    def start(self, modules, environment):
+        self.modules = frozenset(modules)
+        self.starts.append({"torch", "envpool"} & self.modules)
+
+    def close(self): ...
+
+
+def test_environments_and_torch_are_each_loaded_once_and_never_together(context):
+    benchmarks, forks = list(catalogue(context.hardware, "full")), Loaded()
+    for at in range(len(benchmarks)):
+        supervisor.preload(forks, benchmarks[at:])
+    assert forks.starts == [{"torch"}, {"envpool"}]
+
+
+def test_an_engine_that_wants_more_threads_is_not_forked():
+    supervisor.preload(forks := Loaded(), [pool.Async(name="x", threads=2)])
+    assert forks.starts == []
 
 
 class Curve(Benchmark):

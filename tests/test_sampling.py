@@ -7,7 +7,7 @@ from scipy.stats import binom
 from rlperf_core.config.settings import Settings
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
-from rlperf_core.harness.search import climb
+from rlperf_core.harness.search import climb, climbing
 from rlperf_core.records.results import Sample
 
 
@@ -95,3 +95,19 @@ def test_the_interval_of_many_values_covers_the_median_with_95_percent(size):
     low, high = interval(range(size))
     assert low + high == size - 1
     assert binom.cdf(low, size, 0.5) <= 0.025 < binom.cdf(low + 2, size, 0.5)
+
+
+def test_the_search_hands_over_its_winner_open_and_closes_everything_afterwards():
+    opened, closed = [], []
+
+    @contextmanager
+    def prepare(setting):
+        opened.append(setting)
+        rate = 10 - abs(setting - 3)
+        yield Windowed(window=lambda _: Sample(work=rate, seconds=1), check=lambda: None)
+        closed.append(setting)
+
+    with climbing(1, [lambda x: x + 1], prepare, 600) as (best, _, won), won as winner:
+        assert (best, winner.window(1).rate) == (3, 10)
+        assert (opened, closed) == ([1, 2, 3, 4], [1, 2, 4])
+    assert closed == [1, 2, 4, 3]

@@ -64,10 +64,12 @@ class ForkServer:
         self._line: socket.socket | None = None
         self._is_loading = False
         self._last: Forked | None = None
+        self.modules: frozenset[str] = frozenset()  # What it was last asked to import.
 
     def start(self, modules: Collection[str], environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line, self._is_loading = self._stack.enter_context(ours), True
+        self.modules = frozenset(modules)
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         with theirs:
             command = python_module(__name__, theirs.fileno(), *modules)

@@ -1,8 +1,8 @@
 """Finding good settings with few trials, on a machine whose own speed will not hold still."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import median
 from typing import TypeVar
 
@@ -49,17 +49,33 @@ def climb(
 
     Returns the winner, and the rate of every setting tried as a multiple of `start`'s.
     """
+    with climbing(start, moves, prepare, seconds, clock) as (best, gains, _):
+        return best, gains
+
+
+@contextmanager
+def climbing(
+    start: S,
+    moves: Sequence[Callable[[S], S | None]],
+    prepare: Callable[[S], Preparation],
+    seconds: float,
+    clock: Clock = time.monotonic,
+) -> Iterator[tuple[S, dict[S, float], Preparation]]:
+    """As `climb`, and with the winner still open, since starting it again could take seconds."""
     deadline, best, gains = clock() + seconds, start, {start: 1.0}
     if not moves or not seconds:
-        return best, gains
+        yield best, gains, prepare(start)
+        return
     with ExitStack() as held:
         champion, moved = held.enter_context(prepare(start)), True
         while moved:
             moved = False
             for move in moves:
-                while (candidate := move(best)) is not None and candidate not in gains:
-                    if clock() >= deadline:
-                        return best, gains
+                while (
+                    (candidate := move(best)) is not None
+                    and candidate not in gains
+                    and clock() < deadline
+                ):
                     with ExitStack() as trial:
                         challenger = trial.enter_context(prepare(candidate))
                         ratio = duel(champion, challenger)
@@ -68,4 +84,4 @@ def climb(
                             held.close()
                             held.push(trial.pop_all())
                             best, champion, moved = candidate, challenger, True
-    return best, gains
+        yield best, gains, nullcontext(champion)

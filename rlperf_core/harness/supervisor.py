@@ -76,16 +76,24 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
 
 
 def preload(forks: ForkServer, benchmarks: Sequence[Benchmark]) -> None:
-    """Start importing what these benchmarks need."""
+    """Start importing what the first of these benchmarks needs, and what its like do."""
     forkable = list(filter(_may_fork, benchmarks))
-    own = (type(benchmark).__module__ for benchmark in forkable)
-    if modules := [*(module for benchmark in forkable for module in benchmark.preloads), *own]:
+    alike = [each for each in forkable if _is_apart(each) == _is_apart(forkable[0])]
+    modules = [module for each in alike for module in (*each.preloads, type(each).__module__)]
+    if alike and not forks.modules.issuperset(alike[0].preloads):
+        forks.close()
         forks.start(dict.fromkeys(modules), _controlled(threads=1, seed=0))
 
 
+def _is_apart(benchmark: Benchmark) -> bool:
+    """EnvPool brings its own CUDA and OpenGL libraries, so environments share none with torch."""
+    return benchmark.stage in ("mujoco", "atari", "custom") and "torch" not in benchmark.preloads
+
+
 def _may_fork(benchmark: Benchmark) -> bool:
-    """An interpreter takes its hash seed as it starts."""
-    return bool(benchmark.preloads) and benchmark.seed == 0
+    """The hash seed and the math libraries' threads are fixed as they load. torch's can change."""
+    has_its_threads = benchmark.threads == 1 or "torch" in benchmark.preloads
+    return bool(benchmark.preloads) and benchmark.seed == 0 and has_its_threads
 
 
 def attempt(

@@ -130,11 +130,12 @@ def _attempt(run: Run, batch: Sequence[Benchmark], again: bool) -> list[Benchmar
     todo = [benchmark.name for benchmark in plan.runnable]
     position = "again" if again else f"{todo.index(batch[-1].name) + 1}/{len(todo)}"
     run.services.progress.started(_title(batch), position)
-    run.services.forks.settle()  # Nothing is imported beside a measurement.
     # A second look must share nothing with the first.
     is_first = not again and not any(run.record.benchmark(each.name) for each in batch)
     try:
-        forks = run.services.forks if is_first else None
+        if forks := run.services.forks if is_first else None:
+            supervisor.preload(forks, list(plan.runnable)[todo.index(batch[0].name) :])
+        run.services.forks.settle()  # Nothing is imported beside a measurement.
         outcomes = supervisor.attempt_together(batch, plan.context, allowed, forks)
     except OSError as error:
         raise RlperfError(f"Cannot start {_title(batch)}: {error}.") from error

@@ -5,8 +5,8 @@ import os
 import pickle
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,8 +27,8 @@ from rlperf_core.harness.benchmark import (
 )
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
-from rlperf_core.harness.sampling import Workload
-from rlperf_core.harness.search import climb, duel
+from rlperf_core.harness.sampling import Windowed, Workload
+from rlperf_core.harness.search import climbing, duel
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 
 FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
@@ -123,9 +123,6 @@ class Engine(Benchmark):
         """Whether these can be open at once, as two are when they take turns."""
         return True
 
-    def _move(self, move: Move, setting: Setting) -> Setting | None:
-        return moved if (moved := move(setting)) and self.can_hold(setting, moved) else None
-
     def rule_of_thumb(self, workers: int) -> Setting:
         return Setting(workers, workers * self.envs_per_worker, workers)
 
@@ -138,39 +135,68 @@ class Engine(Benchmark):
         return super().expected_seconds(context) + (1.2 * points + searching) * self.sweep
 
     def measure(self, meter: Meter) -> None:
-        context = meter.context
-        fixed = meter.measure("", self.prepare("", context))
-        if self.directory:
-            files = list(makeup.module_files(self.env.rpartition(":")[0], self.directory))
-            meter.state(made_of=makeup.examine(files, self.directory, [sys.executable], os.environ))
-        if not self.sweep:
-            return
-        *fewer, thumb = map(self.rule_of_thumb, doubling(context.hardware.cpu.usable))
-        sweep = {setting: meter.probe(self.open(setting, context)) for setting in fewer}
+        thumb = self.rule_of_thumb(meter.context.hardware.cpu.usable)
+        with ExitStack() as kept:
+            usual = kept.enter_context(self.prepare("", meter.context))
+            fixed = meter.measure("", nullcontext(usual))
+            if self.directory:
+                files = list(makeup.module_files(self.env.rpartition(":")[0], self.directory))
+                made_of = makeup.examine(files, self.directory, [sys.executable], os.environ)
+                meter.state(made_of=made_of)
+            if not self.sweep:
+                return
+            # Starting environments is slow, and an engine that can duel is idle while it waits.
+            ready = {thumb: usual} if self.moves and self.can_hold(thumb, thumb) else {}
+            if not ready:
+                kept.close()
+            if not self._finds_better(meter, self._sweep(meter, fixed), ready, kept):
+                as_best = {"judged": False, "labels": self.figure_labels("best")}
+                meter.add("best", fixed.model_copy(update=as_best))
+
+    def _sweep(self, meter: Meter, fixed: Measurement) -> Setting:
+        """Over the number of workers. Returns the fastest setting."""
+        *fewer, thumb = map(self.rule_of_thumb, doubling(meter.context.hardware.cpu.usable))
+        sweep = {setting: meter.probe(self.open(setting, meter.context)) for setting in fewer}
         sweep[thumb] = fixed.value
         points = [Point(x=s.workers, y=rate, settings=s._asdict()) for s, rate in sweep.items()]
         meter.add("sweep", Curve(x="workers", unit=self.unit, points=points))
+        return max(sweep, key=sweep.__getitem__)
 
-        start = max(sweep, key=sweep.__getitem__)
-        moves = [partial(self._move, move) for move in self.moves]
-        winner, gains = climb(
-            start, moves, partial(self.open, context=context), self.search_seconds
-        )
-        points = [
-            Point(x=n, y=gain, settings=s._asdict()) for n, (s, gain) in enumerate(gains.items())
-        ]
-        meter.add("search", Curve(x="trial", unit="×", points=points))
-        # The luckiest of many trials reads high, so the winner has to prove itself afresh.
-        if winner != thumb and self.can_hold(winner, thumb):
-            with self.open(winner, context) as best:
-                with self.open(thumb, context) as usual:
-                    gain = duel(usual, best)
+    def _finds_better(
+        self,
+        meter: Meter,
+        start: Setting,
+        ready: Mapping[Setting, Workload | Windowed],
+        kept: ExitStack,
+    ) -> bool:
+        """Search, and measure a winner that beats the usual settings. `kept` holds `ready` open."""
+        thumb = self.rule_of_thumb(meter.context.hardware.cpu.usable)
+
+        def opened(setting: Setting) -> Preparation:
+            is_ready = setting in ready
+            return nullcontext(ready[setting]) if is_ready else self.open(setting, meter.context)
+
+        def within_limits(move: Move, setting: Setting) -> Setting | None:
+            moved = move(setting)
+            return moved if moved and self.can_hold(*{setting, moved, *ready}) else None
+
+        moves = [partial(within_limits, move) for move in self.moves]
+        with climbing(start, moves, opened, self.search_seconds) as (winner, gains, won):
+            points = [
+                Point(x=n, y=gain, settings=s._asdict())
+                for n, (s, gain) in enumerate(gains.items())
+            ]
+            meter.add("search", Curve(x="trial", unit="×", points=points))
+            if winner == thumb or not self.can_hold(winner, thumb):
+                return False
+            # The luckiest of many trials reads high, so the winner has to prove itself afresh.
+            with won as best:
+                gain = duel(kept.enter_context(opened(thumb)), best)
+                kept.close()
                 if gain > 1:
                     meter.measure("best", nullcontext(best), judged=False)
                     meter.add("best.gain", Measurement(value=gain, unit="×"))
-                    return
-        as_best = {"judged": False, "labels": self.figure_labels("best")}
-        meter.add("best", fixed.model_copy(update=as_best))
+                return gain > 1
 
     def workload(
         self,

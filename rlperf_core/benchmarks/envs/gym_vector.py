@@ -19,7 +19,7 @@ class ForLoop(Engine):
     """Gymnasium environments stepped one after another in one process."""
 
     engine_name = "forloop"
-    requires = ("gymnasium",)
+    requires = preloads = ("gymnasium",)
     setup_seconds = 2.0
     sweep: bool = False
 
@@ -112,7 +112,7 @@ class AleVector(Engine):
     """ale-py's AtariVectorEnv, a C++ thread pool, in its asynchronous mode."""
 
     engine_name = "ale_vector"
-    requires = ("gymnasium", "ale_py")
+    requires = preloads = ("gymnasium", "ale_py")
     moves = engine.ASYNC_MOVES
     envs_per_worker = 3
 
@@ -134,7 +134,9 @@ class AleVector(Engine):
             use_fire_reset=False,
         )
         with closing(envs):
-            envs.reset(seed=self.seed)
+            # A seed has every game loaded a second time, which only the judged figure is worth.
+            is_judged = setting == self.rule_of_thumb(context.hardware.cpu.usable)
+            envs.reset(seed=self.seed if is_judged else None)
             for _ in range(setting.envs // setting.batch):  # Until every game has started.
                 envs.step(envs.action_space.sample())
             yield self.workload(setting, envs.single_action_space, envs.step)

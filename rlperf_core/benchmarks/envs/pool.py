@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import field_validator
 
@@ -19,6 +19,7 @@ from rlperf_core.harness.sampling import Workload
 
 class _Pool(Engine):
     requires = ("gymnasium", "envpool")
+    preloads: ClassVar[tuple[str, ...]] = requires
     setup_seconds = 4.0
     # The other engines resize by area. EnvPool's published figures use a faster linear resize.
     area_resize: bool = True
@@ -99,6 +100,7 @@ class Numa(_Pool):
     """Asynchronous EnvPool in one bound process for each NUMA node, on a shared window."""
 
     engine_name = "envpool_numa"
+    preloads = ()  # It reports its workers' memory, which would take in all that was loaded.
     moves = engine.ASYNC_MOVES
     envs_per_worker = 3
     groups: tuple[str, ...] = ()  # CPU lists such as "0-23", in place of the NUMA nodes.

@@ -118,7 +118,7 @@ def _take_turns(question: Question, result: AbResult, progress: Progress) -> Non
 
 
 def _look(result: AbResult, is_last: bool) -> analysis.Estimate:
-    found = analysis.estimate(result.ratios, is_last, result.rates_of_a)
+    found = analysis.estimate(result.ratios, is_last)
     result.ratio, result.low, result.high = found
     return found
 

@@ -37,10 +37,6 @@ class AbResult(Model):
     def ratios(self) -> list[float]:
         return [p.a / p.b if self.lower_is_better else p.b / p.a for p in self.pairs]
 
-    @property
-    def rates_of_a(self) -> list[float]:
-        return [1 / p.a if self.lower_is_better else p.a for p in self.pairs]
-
     def __str__(self) -> str:
         from rlperf_core.reports.ab import in_brief
 

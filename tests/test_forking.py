@@ -115,15 +115,20 @@ class Loaded:
     def close(self): ...
 
 
-def test_environments_and_torch_are_each_loaded_once_and_never_together(context):
-    benchmarks, forks = list(catalogue(context.hardware, "full")), Loaded()
+@pytest.mark.parametrize("only", ["", ("rl.ppo", "atari.forloop", "atari.envpool")])
+def test_environments_and_torch_are_each_loaded_once_and_never_together(only, context):
+    benchmarks = [
+        each for each in catalogue(context.hardware, "full") if each.name.startswith(only)
+    ]
+    forks = Loaded()
     for at in range(len(benchmarks)):
         supervisor.preload(forks, benchmarks[at:])
     assert forks.starts == [{"torch"}, {"envpool"}]
 
 
-def test_an_engine_that_wants_more_threads_is_not_forked():
-    supervisor.preload(forks := Loaded(), [pool.Async(name="x", threads=2)])
+@pytest.mark.parametrize("given", [{"threads": 2}, {"stage": "custom"}])
+def test_an_engine_with_more_threads_or_a_users_environment_is_not_forked(given):
+    supervisor.preload(forks := Loaded(), [pool.Async(name="x", **given)])
     assert forks.starts == []
 
 

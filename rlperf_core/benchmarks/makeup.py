@@ -102,13 +102,16 @@ def digests(files: Iterable[Path], folder: Path) -> dict[str, str]:
     return found
 
 
-def _recent_commits(place: Path) -> dict[str, list[str]]:
+def _recent_commits(top: Path, folder: Path) -> dict[str, list[str]]:
     """A merge counts as one commit, with all that it brought."""
     options = "--first-parent -m --name-only --no-renames --no-relative --no-show-signature -z"
-    log = _ask(["git", "log", f"-{_RECENT_COMMITS}", "--format=%x01%H", *options.split()], place)
+    log = _ask(["git", "log", f"-{_RECENT_COMMITS}", "--format=%x01%H", *options.split()], top)
     commits = (entry.replace("\0\n", "\0").split("\0") for entry in log.split("\x01")[1:])
     return {
-        commit[:10]: sorted(filter(None, names), key=code_first)[:_FILES_OF_A_COMMIT]
+        commit[:10]: [
+            redact(relpath(top / name, folder))
+            for name in sorted(filter(None, names), key=code_first)[:_FILES_OF_A_COMMIT]
+        ]
         for commit, *names in commits
     }
 
@@ -138,7 +141,7 @@ def examine(
             edited = [top / name for name in names.split("\0") if name]
             edited = [f for f in edited if not f.exists() or f.stat().st_mtime < began]
             found.subject, found.dirty = redact(subject)[:100], bool(edited)
-            found.recent = _recent_commits(place)
+            found.recent = _recent_commits(top, folder)
             files += list(filter(is_input, edited))[:_MOST_FILES]
             break
     found.files = digests(files, folder)

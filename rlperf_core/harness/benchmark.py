@@ -141,6 +141,9 @@ class Benchmark(BaseModel, ABC):
         """How often its code has been made faster, with its baseline kept."""
         return 0
 
+    def may_fork(self) -> bool:
+        return bool(self.preloads)
+
     def by_former_method(self) -> "Benchmark | None":
         return None
 

@@ -80,20 +80,23 @@ def preload(forks: ForkServer, benchmarks: Sequence[Benchmark]) -> None:
     forkable = list(filter(_may_fork, benchmarks))
     alike = [each for each in forkable if _is_apart(each) == _is_apart(forkable[0])]
     modules = [module for each in alike for module in (*each.preloads, type(each).__module__)]
-    if alike and not forks.modules.issuperset(alike[0].preloads):
+    if not alike:
+        return
+    is_mixed = _is_apart(alike[0]) and "torch" in forks.modules
+    if is_mixed or not forks.modules.issuperset(alike[0].preloads):
         forks.close()
         forks.start(dict.fromkeys(modules), _controlled(threads=1, seed=0))
 
 
 def _is_apart(benchmark: Benchmark) -> bool:
     """EnvPool brings its own CUDA and OpenGL libraries, so environments share none with torch."""
-    return benchmark.stage in ("mujoco", "atari", "custom") and "torch" not in benchmark.preloads
+    return benchmark.stage in ("mujoco", "atari") and "torch" not in benchmark.preloads
 
 
 def _may_fork(benchmark: Benchmark) -> bool:
     """The hash seed and the math libraries' threads are fixed as they load. torch's can change."""
     has_its_threads = benchmark.threads == 1 or "torch" in benchmark.preloads
-    return bool(benchmark.preloads) and benchmark.seed == 0 and has_its_threads
+    return benchmark.may_fork() and benchmark.seed == 0 and has_its_threads
 
 
 def attempt(

@@ -115,6 +115,10 @@ class Engine(Benchmark):
         workload: Labels = {"workload": self.compared_as} if self.compared_as else {}
         return {"engine": self.engine_name, "setting": case or "usual", **workload}
 
+    def may_fork(self) -> bool:
+        """A user's environment may load any library, and should meet no other engine's."""
+        return super().may_fork() and self.stage != "custom"
+
     def cannot_run(self, reason: str) -> BenchmarkError:
         """Among several engines, that is to be expected."""
         return DoesNotApply(reason) if self.compared_as else BadParameter(reason)

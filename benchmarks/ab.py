@@ -2,7 +2,7 @@
 
     python benchmarks/ab.py [--trials 20] [--log FILE]
 
-It takes about an hour. With --log, finished trials are kept there, and a later call adds the rest.
+It takes up to 95 minutes. With --log, finished trials are kept, and a later call adds the rest.
 """
 
 import argparse

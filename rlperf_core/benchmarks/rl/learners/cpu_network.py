@@ -20,10 +20,18 @@ def _unfolded(gradient: Tensor) -> tuple[Tensor, Tensor]:
     return 2 * gradient[:, :-1] - gradient[:, -1:], gradient[:, -1]
 
 
+def _rows(count: int, samples: int) -> Tensor:
+    """Rows that lie a power of two apart would compete for the same few places in the cache."""
+    return torch.ones(count, samples + 16)[:, :samples]
+
+
 class _Buffers:
+    @torch.inference_mode(False)  # Or they could be used in no other mode.
     def __init__(self, inputs: int, width: int, samples: int) -> None:
-        self.seen = torch.ones(inputs + 1, samples)
-        self.first, self.second = torch.ones(2, width + 1, samples)
+        self.seen, self.first, self.second = (_rows(n + 1, samples) for n in (inputs, width, width))
+        # Without the ones. Slicing them for each use would cost as much as a small product.
+        self.bare = self.seen[:-1], self.first[:-1], self.second[:-1]
+        self.spare = _rows(width, samples)
 
 
 class CpuNetwork:
@@ -44,22 +52,25 @@ class CpuNetwork:
 
     def __call__(self, seen: Tensor) -> Tensor:
         rows = seen.reshape(-1, seen.shape[-1])
-        if len(rows) not in self._buffers:
-            self._buffers[len(rows)] = _Buffers(rows.shape[1], len(self._first), len(rows))
-        now = self._buffers[len(rows)]
-        now.seen[:-1] = rows.T
-        torch.mm(self._first, now.seen, out=now.first[:-1]).sigmoid_()
-        torch.mm(self._second, now.first, out=now.second[:-1]).sigmoid_()
+        count, inputs = rows.shape
+        if count not in self._buffers:
+            self._buffers[count] = _Buffers(inputs, len(self._first), count)
+        now = self._buffers[count]
+        given, first, second = now.bare
+        given.copy_(rows.T)
+        torch.mm(self._first, now.seen, out=first).sigmoid_()
+        torch.mm(self._second, now.first, out=second).sigmoid_()
         return torch.mm(self._last, now.second).view(*seen.shape[:-1], 1)
 
     def gradients(self, of_output: Tensor) -> tuple[Tensor, ...]:
         """Each layer's activations are overwritten with its error, once they have been used."""
-        now, error = self._buffers[len(of_output)], of_output.reshape(1, -1)
-        first, second, scale = now.first[:-1], now.second[:-1], self._last[:, :-1].T
-        of_last = torch.mv(now.second, error[0])[None]
+        now, scale = self._buffers[len(of_output)], self._last[:, :-1].T
+        _, first, second = now.bare
+        of_last = torch.mv(now.second, of_output)[None]
         # The last layer's weights scale whole rows, so they are applied to the small matrices.
-        _through_sigmoid(error.expand_as(second), second, grad_input=second)
+        _through_sigmoid(of_output.expand_as(second), second, grad_input=second)
         of_second = torch.mm(second, now.first.T).mul_(2 * scale)
-        _through_sigmoid((self._second[:, :-1] * scale).T @ second, first, grad_input=first)
+        torch.mm((self._second[:, :-1] * scale).T, second, out=now.spare)
+        _through_sigmoid(now.spare, first, grad_input=first)
         of_first = 2 * torch.mm(now.seen, first.T).T
         return (of_first[:, :-1], of_first[:, -1], *_unfolded(of_second), *_unfolded(of_last))

@@ -64,7 +64,7 @@ class TunedPpo:
             self._iteration()
         return graph
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def restart(self, seed: int) -> None:
         """Forget everything, in place, so that the captured graph stays valid."""
         torch.manual_seed(seed)
@@ -82,14 +82,14 @@ class TunedPpo:
 
     def iterate(self) -> None:
         if self._graph is None:
-            self._iteration()
+            with torch.inference_mode():
+                self._iteration()
         else:
             self._graph.replay()
 
     def act(self, seen: Tensor) -> Tensor:
         """The most likely action."""
-        logits: Tensor = self.actor(seen)
-        return (logits[:, 0] > 0).long()
+        return (self._logits(seen)[:, 0] > 0).long()
 
     def rehearse(self, episodes: int, needed: float = 0) -> float:
         """The greedy policy's mean return over whole episodes, new ones each time."""
@@ -142,33 +142,37 @@ class TunedPpo:
 
     def differentiate(self, rows: Tensor) -> Tensor:
         """Give `parameters` the clipped gradients of the loss, and return the loss."""
-        if not self._on_cpu:
-            seen = rows[:, :4].contiguous()
-            loss = loss_of(self.actor(seen), self.critic(seen), rows)
-            self._optimiser.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
-            return loss
-        parts, loss = list[Tensor](), torch.zeros(())
-        # One network at a time, while its activations are still in the cache.
-        for network, term in zip(self._on_cpu, (_actor_loss, _critic_loss), strict=True):
-            output = network(rows[:, :4]).requires_grad_()
-            parts += network.gradients(*torch.autograd.grad(own := term(output, rows), output))
-            loss += own.detach()
-        joined = torch.cat([part.flatten() for part in parts])
-        self.parameters[0].grad = joined * (MAX_GRADIENT_NORM / (joined.norm() + 1e-6)).clamp(max=1)
+        if self._on_cpu:
+            return self._differentiate_on_cpu(rows)
+        seen = rows[:, :4].contiguous()
+        loss = loss_of(self.actor(seen), self.critic(seen), rows)
+        self._optimiser.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
         return loss
 
-
-def _actor_loss(logits: Tensor, rows: Tensor) -> Tensor:
-    sign, old_log_prob, advantage = rows[:, 4:7].T.contiguous()
-    ratio = (functional.logsigmoid(logits.view(-1) * sign) - old_log_prob).exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()
-
-
-def _critic_loss(values: Tensor, rows: Tensor) -> Tensor:
-    return functional.mse_loss(values.view(-1), rows[:, 7])
+    def _differentiate_on_cpu(self, rows: Tensor) -> Tensor:
+        """`loss_of` and its derivative, written out: autograd would take a tenth of the time."""
+        columns = rows.T.contiguous()
+        seen, (sign, old_log_prob, advantage, target) = columns[:4].T, columns[4:]
+        actor, critic = self._on_cpu
+        # One network at a time, while its activations are still in the cache.
+        chance = actor(seen).view(-1).mul_(sign).sigmoid_()
+        ratio = chance / old_log_prob.exp()
+        gain = ratio * advantage
+        kept = torch.minimum(gain, ratio.clamp_(1 - CLIP, 1 + CLIP).mul_(advantage))
+        of_actor = actor.gradients(chance.sub_(1).mul_(sign).mul_(gain).mul_(gain == kept))
+        error = critic(seen).view(-1).sub_(target)
+        parts = (*of_actor, *critic.gradients(2 * error))
+        joined = torch.cat([part.flatten() for part in parts]).div_(len(rows))
+        self.parameters[0].grad = joined.mul_(
+            min(1.0, MAX_GRADIENT_NORM / (float(joined.norm()) + 1e-6))
+        )
+        return (error @ error - kept.sum()) / len(rows)
 
 
 def loss_of(logits: Tensor, values: Tensor, rows: Tensor) -> Tensor:
-    return _actor_loss(logits, rows) + _critic_loss(values, rows)
+    sign, old_log_prob, advantage = rows[:, 4:7].T.contiguous()
+    ratio = (functional.logsigmoid(logits.view(-1) * sign) - old_log_prob).exp()
+    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
+    return -gain.mean() + functional.mse_loss(values.view(-1), rows[:, 7])

@@ -44,7 +44,7 @@ SMALL = {
 def small(benchmark):
     changes = {key: value for key, value in SMALL.items() if key in benchmark.parameters()}
     if "mappo" in benchmark.name:
-        changes["envs"] = 2
+        changes["envs"] = 2 if "tuned" in benchmark.name else 1  # Each way of warming up.
     if benchmark.name in ("atari.envpool_async", "atari.subprocess"):
         changes["sweep"] = True
     return benchmark.model_copy(update=changes)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.synchronize import Event
 from pathlib import Path
 from statistics import fmean, median
@@ -23,6 +24,9 @@ from rlperf_core.records.results import Curve, Labels, Measurement, Point, Sampl
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.rl.learners.experiment import Iteration, Stepper
+
+# Past this many steps of each environment, a small experiment of its own does the warming up.
+_LONG_COLLECTION = 100
 
 
 class Marl(Benchmark):
@@ -76,16 +80,20 @@ class Marl(Benchmark):
             "lr": self.learning_rate,
             **self.experiment,
         }
-        device = open_device(self, context)
-        return experiment.start(
+        make = partial(
+            experiment.make,
             self.algorithm,
             self.task,
-            settings,
-            self.seed,
-            device,
-            context.scratch,
-            self.whole_episodes,
+            seed=self.seed,
+            device=open_device(self, context),
+            folder=context.scratch,
+            whole_episodes=self.whole_episodes,
         )
+        # A user's experiment may have buffers to fill, or environments that are slow to make.
+        if self.stage == "custom" or self.frames <= _LONG_COLLECTION * self.envs:
+            return make(settings).warmed_up()
+        make(settings | {"on_policy_collected_frames_per_batch": 10 * self.envs}).warmed_up()
+        return make(settings)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Windowed]:

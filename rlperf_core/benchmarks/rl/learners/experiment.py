@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from benchmarl.algorithms import algorithm_config_registry
@@ -52,6 +52,15 @@ class Stepper(Callback):  # type: ignore[misc]
             raise outcome
         return outcome
 
+    def warmed_up(self) -> Self:
+        """After one shortened iteration, which loads everything lazy."""
+        config = self.experiment.config
+        passes = config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps
+        config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps = 1, 10
+        self.iterate()
+        config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps = passes
+        return self
+
     def _run(self) -> None:
         try:
             self._lap()
@@ -83,7 +92,7 @@ def _look_up(kind: str, name: str, registry: dict[str, Any]) -> Any:
     return registry[name].get_from_yaml()
 
 
-def start(
+def make(
     algorithm: str,
     task: str,
     settings: dict[str, Any],
@@ -92,7 +101,6 @@ def start(
     folder: Path,
     whole_episodes: bool = False,
 ) -> Stepper:
-    """An experiment that has done one shortened iteration, which loads everything lazy."""
     config = ExperimentConfig.get_from_yaml()
     for name, value in settings.items():
         if name not in vars(config):
@@ -116,8 +124,17 @@ def start(
         scenario = experiment.collector.env.scenario
         done = scenario.done
         scenario.done = lambda: torch.zeros_like(done())
-    passes = config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps
-    config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps = 1, 10
-    stepper.iterate()
-    config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps = passes
     return stepper
+
+
+def start(
+    algorithm: str,
+    task: str,
+    settings: dict[str, Any],
+    seed: int,
+    device: torch.device,
+    folder: Path,
+    whole_episodes: bool = False,
+) -> Stepper:
+    """An experiment that has warmed itself up."""
+    return make(algorithm, task, settings, seed, device, folder, whole_episodes).warmed_up()

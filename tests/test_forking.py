@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from itertools import count
 
 import pytest
 
@@ -149,6 +150,24 @@ def test_a_host_that_speeds_up_moves_all_points_of_a_curve_alike(context):
 
     found = Meter(Curve(name="x"), context).measure_by_turns({"p1": point(1), "p2": point(2)})
     assert found["p2"].value / found["p1"].value == pytest.approx(2, rel=0.011)
+
+
+def test_a_host_that_speeds_up_does_not_bend_an_engines_sweep(context):
+    speeds = (1.002**turn for turn in count())
+
+    class Even(pool.Sync):
+        def open(self, setting, context):
+            def window(_):
+                return Sample(work=setting.workers * next(speeds) / 200, seconds=1 / 200)
+
+            return nullcontext(Windowed(window=window, check=lambda: None, needs_warmup=False))
+
+    context = context.model_copy(deep=True)
+    context.hardware.cpu.usable = 8
+    engine = Even(name="x", search_seconds=0)
+    engine.measure(meter := Meter(engine, context))
+    each = [point.y / point.x for point in meter.result.curves["x.sweep"].points]
+    assert each == pytest.approx([meter.result.measurements["x"].value / 8] * 4, rel=0.003)
 
 
 def test_a_figure_that_tuning_raised_keeps_its_baseline_and_says_why():

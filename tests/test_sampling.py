@@ -7,7 +7,7 @@ from scipy.stats import binom
 from rlperf_core.config.settings import Settings
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
-from rlperf_core.harness.search import climb, climbing
+from rlperf_core.harness.search import climb, climbing, duel
 from rlperf_core.records.results import Sample
 
 
@@ -80,6 +80,25 @@ def test_the_search_climbs_while_the_machine_slows_and_respects_its_time(seconds
 
     assert climb(2, [lambda x: x - 1, lambda x: x + 1], prepare, seconds, clock)[0] == expected
     assert open_now == set()
+
+
+def test_a_duel_does_not_count_what_a_pool_got_ready_during_its_pause():
+    ready = 0
+
+    def time_rival(step, repeats):
+        nonlocal ready
+        ready = 3
+        return 0.01 * repeats
+
+    def time_pool(step, repeats):
+        nonlocal ready
+        waited, ready = max(0, repeats - ready), max(0, ready - repeats)
+        return 0.01 * waited + 1e-9
+
+    def workload(timer, ahead=0):
+        return Workload(step=None, work=1, check=None, timer=timer, ahead=ahead)
+
+    assert duel(workload(time_rival), workload(time_pool, ahead=3)) == pytest.approx(1)
 
 
 def test_an_hour_of_sampling_lasts_an_hour():

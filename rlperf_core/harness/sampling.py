@@ -59,6 +59,7 @@ class Workload(Prepared):
     repeats: int | None = None  # Steps in a block, where the method fixes them.
     loads_link: bool = False  # The step copies over PCIe, so the link can be read under load.
     useful: Callable[[], float] = lambda: 1.0  # The share of the work so far that counts.
+    ahead: int = 0  # Steps that it gets ready during a pause, as an asynchronous pool does.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +121,14 @@ class Sampler:
         while self._clock() - start < self._policy.warmup_seconds:
             warmups.append(self._warm_block())
         return warmups
+
+    def take_after_pause(self) -> Sample:
+        """First wake its threads, and use up what it got ready meanwhile."""
+        if isinstance(job := self._prepared, Workload):
+            job.timer(job.step, max(job.ahead + 1, self._repeats // 4))
+        else:
+            self.warm_up()
+        return self._warm_block()
 
     def _warm_block(self) -> Sample:
         sample = self.take()

@@ -18,15 +18,10 @@ _WORTHWHILE = 1.01
 
 def duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> float:
     """The challenger's rate over the champion's, from short turns that share their conditions."""
-    samplers = [Sampler(champion, _TURN), Sampler(challenger, _TURN)]
-
-    def turn(sampler: Sampler) -> float:
-        sampler.warm_up()  # Also uses up what an asynchronous pool finished during its pause.
-        return sampler.take().rate
-
-    for sampler in samplers * 2:
+    old, new = Sampler(champion, _TURN), Sampler(challenger, _TURN)
+    for sampler in (old, new) * 3:
         sampler.warm_up()
-    return median(turn(samplers[1]) / turn(samplers[0]) for _ in range(_ROUNDS))
+    return median(new.take_after_pause().rate / old.take_after_pause().rate for _ in range(_ROUNDS))
 
 
 def rates_by_turns(workloads: Sequence[Workload | Windowed]) -> list[float]:

@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -150,39 +150,45 @@ class Engine(Benchmark):
             if not self.sweep:
                 return
             # Starting environments is slow, and an engine that can duel is idle while it waits.
-            ready = {thumb: usual} if self.moves and self.can_hold(thumb, thumb) else {}
-            if not ready:
+            waiting = usual if self.moves and self.can_hold(thumb, thumb) else None
+            if not waiting:
                 kept.close()
-            if not self._finds_better(meter, self._sweep(meter, fixed), ready, kept):
+            start = self._sweep(meter, fixed.value, waiting)
+            if not self._finds_better(meter, start, waiting, kept):
                 as_best = {"judged": False, "labels": self.figure_labels("best")}
                 meter.add("best", fixed.model_copy(update=as_best))
 
-    def _sweep(self, meter: Meter, fixed: Measurement) -> Setting:
-        """Over the number of workers. Returns the fastest setting."""
+    def _sweep(self, meter: Meter, rate: float, usual: Workload | Windowed | None) -> Setting:
+        """Over the number of workers, by turns with `usual` if it is open. Returns the fastest."""
+
+        def rate_of(preparation: Preparation) -> float:
+            if not usual:
+                return meter.probe(preparation)
+            with preparation as other:
+                return rate * duel(usual, other)
+
         *fewer, thumb = map(self.rule_of_thumb, doubling(meter.context.hardware.cpu.usable))
-        sweep = {setting: meter.probe(self.open(setting, meter.context)) for setting in fewer}
-        sweep[thumb] = fixed.value
-        points = [Point(x=s.workers, y=rate, settings=s._asdict()) for s, rate in sweep.items()]
+        sweep = {setting: rate_of(self.open(setting, meter.context)) for setting in fewer}
+        sweep[thumb] = rate
+        points = [Point(x=s.workers, y=y, settings=s._asdict()) for s, y in sweep.items()]
         meter.add("sweep", Curve(x="workers", unit=self.unit, points=points))
         return max(sweep, key=sweep.__getitem__)
 
     def _finds_better(
-        self,
-        meter: Meter,
-        start: Setting,
-        ready: Mapping[Setting, Workload | Windowed],
-        kept: ExitStack,
+        self, meter: Meter, start: Setting, usual: Workload | Windowed | None, kept: ExitStack
     ) -> bool:
-        """Search, and measure a winner that beats the usual settings. `kept` holds `ready` open."""
+        """Search, and measure a winner that beats the usual settings. `kept` holds `usual` open."""
         thumb = self.rule_of_thumb(meter.context.hardware.cpu.usable)
+        held = {thumb} if usual else set()
 
         def opened(setting: Setting) -> Preparation:
-            is_ready = setting in ready
-            return nullcontext(ready[setting]) if is_ready else self.open(setting, meter.context)
+            if usual and setting == thumb:
+                return nullcontext(usual)
+            return self.open(setting, meter.context)
 
         def within_limits(move: Move, setting: Setting) -> Setting | None:
             moved = move(setting)
-            return moved if moved and self.can_hold(*{setting, moved, *ready}) else None
+            return moved if moved and self.can_hold(*{setting, moved, *held}) else None
 
         moves = [partial(within_limits, move) for move in self.moves]
         with climbing(start, moves, opened, self.search_seconds) as (winner, gains, won):
@@ -243,6 +249,7 @@ class Engine(Benchmark):
         return Workload(
             step=counted_step,
             useful=useful,
+            ahead=setting.envs // setting.batch if setting.envs > setting.batch else 0,
             work=setting.batch * (FRAME_SKIP if self.atari else 1),
             check=check,
             settings=setting._asdict(),

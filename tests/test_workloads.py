@@ -1,5 +1,7 @@
 """The fast versions compute what the plain ones do."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlperf_core.benchmarks.physics import loops, scene
 from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
-from rlperf_core.benchmarks.rl.learners.common import evaluate
+from rlperf_core.benchmarks.rl.learners.common import adam_on, evaluate, tanh_network
 from rlperf_core.benchmarks.rl.learners.reference_ppo import advantages_of
 from rlperf_core.benchmarks.rl.learners.tuned_ppo import MAX_GRADIENT_NORM, TunedPpo, loss_of
 from rlperf_core.harness.benchmark import Incorrect
@@ -199,3 +201,16 @@ def test_the_cpu_learner_has_the_gradients_of_plain_tanh_networks(advantage):
     assert float(learner.differentiate(rows)) == pytest.approx(loss.item(), rel=1e-3, abs=1e-6)
     expected = torch.cat([each.grad.flatten() for each in plain])
     torch.testing.assert_close(learner.parameters[0].grad, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_the_smoke_tests_optimiser_takes_the_steps_of_torchs_adam():
+    ours = tanh_network(3, 1)
+    theirs, seen = copy.deepcopy(ours), torch.randn(8, 4)
+    descend = adam_on(list(ours.parameters()), 1e-3)
+    optimiser = torch.optim.Adam(theirs.parameters(), 1e-3)
+    for _ in range(5):
+        descend(ours(seen).square().mean())
+        optimiser.zero_grad()
+        theirs(seen).square().mean().backward()
+        optimiser.step()
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))

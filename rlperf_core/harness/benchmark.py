@@ -142,7 +142,9 @@ class Benchmark(BaseModel, ABC):
         return 0
 
     def may_fork(self) -> bool:
-        return bool(self.preloads)
+        """The hash seed and the math libraries' threads are fixed at loading, but for torch's."""
+        has_its_threads = self.threads == 1 or "torch" in self.preloads
+        return bool(self.preloads) and self.seed == 0 and has_its_threads
 
     def by_former_method(self) -> "Benchmark | None":
         return None

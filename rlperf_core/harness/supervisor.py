@@ -77,7 +77,7 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
 
 def preload(forks: ForkServer, benchmarks: Sequence[Benchmark]) -> None:
     """Start importing what the first of these benchmarks needs, and what its like do."""
-    forkable = list(filter(_may_fork, benchmarks))
+    forkable = [each for each in benchmarks if each.may_fork()]
     alike = [each for each in forkable if _is_apart(each) == _is_apart(forkable[0])]
     modules = [module for each in alike for module in (*each.preloads, type(each).__module__)]
     if not alike:
@@ -93,12 +93,6 @@ def _is_apart(benchmark: Benchmark) -> bool:
     return benchmark.stage in ("mujoco", "atari") and "torch" not in benchmark.preloads
 
 
-def _may_fork(benchmark: Benchmark) -> bool:
-    """The hash seed and the math libraries' threads are fixed as they load. torch's can change."""
-    has_its_threads = benchmark.threads == 1 or "torch" in benchmark.preloads
-    return benchmark.may_fork() and benchmark.seed == 0 and has_its_threads
-
-
 def attempt(
     benchmark: Benchmark, context: Context, timeout: float, forks: ForkServer | None = None
 ) -> tuple[BenchmarkResult, str]:
@@ -112,7 +106,7 @@ def attempt_together(
     timeout: float,
     forks: ForkServer | None = None,
 ) -> list[tuple[BenchmarkResult, str]]:
-    if forks and forks.settle() and len(benchmarks) == 1 and _may_fork(benchmarks[0]):
+    if forks and forks.settle() and len(benchmarks) == 1 and benchmarks[0].may_fork():
         with suppress(ConnectionError):
             outcomes = _attempt(benchmarks, context, timeout, forks)
             # That error is never retried, so only a fresh interpreter may give it.

@@ -14,6 +14,8 @@ from rlperf_core.pipeline.runner import Direct
 from rlperf_core.privacy import redact
 from rlperf_core.store import tracking
 
+_LOADERS = 4  # This process, Prefect's server, MLflow's process and the fork server.
+
 
 def orchestrate(run: Run) -> None:
     """If Prefect fails, the run is completed without it, and that is reported as a problem."""
@@ -38,7 +40,9 @@ def _under_prefect(run: Run, doubts: list[str]) -> None:
         embedded = not server.use_existing(run.services.home)
         run.services.progress.started("Prefect and MLflow", "starting")
         wait = stack.enter_context(server.own_server(run.services.home)) if embedded else None
-        # MLflow takes seconds to load and to make its database, and so does Prefect.
+        # The server takes longest. A fourth loader would take the CPU from it on a small machine.
+        if not embedded or run.record.hardware.cpu.usable >= _LOADERS:
+            run.preload()
         mlflow = run.services.mlflow
         mlflow.begin(tracking.Request(experiment=run.plan.settings.experiment))
         from rlperf_core.flows.suite import suite
@@ -47,7 +51,8 @@ def _under_prefect(run: Run, doubts: list[str]) -> None:
         server.log_to_file(run.services.home)
         with suppress(RlperfError):  # The step that fetches the history says what is wrong.
             mlflow.wait(more_follows=True)
-        import_module("rlperf_core.reports.html")  # The server takes longest, so this is free.
+        run.preload()
+        import_module("rlperf_core.reports.html")  # While waiting, this is free.
         try:
             if wait:
                 wait()

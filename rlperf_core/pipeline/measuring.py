@@ -127,14 +127,15 @@ def _attempt(run: Run, batch: Sequence[Benchmark], again: bool) -> list[Benchmar
     plan, timeout = run.plan, max(map(run.plan.timeout, batch))
     # A verdict matters more than the budget, so a second measurement is never cut short.
     allowed = timeout if again else min(timeout, max(1.0, plan.seconds_left()))
-    todo = [benchmark.name for benchmark in plan.runnable]
+    runnable = plan.runnable
+    todo = [benchmark.name for benchmark in runnable]
     position = "again" if again else f"{todo.index(batch[-1].name) + 1}/{len(todo)}"
     run.services.progress.started(_title(batch), position)
     # A second look must share nothing with the first.
     is_first = not again and not any(run.record.benchmark(each.name) for each in batch)
     try:
         if forks := run.services.forks if is_first else None:
-            supervisor.preload(forks, list(plan.runnable)[todo.index(batch[0].name) :])
+            supervisor.preload(forks, runnable[todo.index(batch[0].name) :])
         run.services.forks.settle()  # Nothing is imported beside a measurement.
         outcomes = supervisor.attempt_together(batch, plan.context, allowed, forks)
     except OSError as error:

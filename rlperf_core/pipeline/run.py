@@ -5,6 +5,7 @@ from typing import Protocol
 
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.judge import judge
+from rlperf_core.harness import supervisor
 from rlperf_core.harness.fork_server import ForkServer
 from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
@@ -58,6 +59,10 @@ class Run:
         """On the results so far."""
         self.judgement = judge(self.record, self.history, self.plan.policy)
         return self.judgement
+
+    def preload(self) -> None:
+        """Start importing what the first benchmarks need, unless that is under way."""
+        supervisor.preload(self.services.forks, self.plan.runnable)
 
     def save(self) -> None:
         self.services.records.save(self.record)

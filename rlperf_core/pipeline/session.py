@@ -15,7 +15,6 @@ from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware.discovery import discover, machine_name, software
-from rlperf_core.harness import supervisor
 from rlperf_core.harness.lock import is_within_a_run, machine_lock
 from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
@@ -82,7 +81,6 @@ def open_run(
             progress.note(note)
         run.save()
         try:
-            supervisor.preload(run.services.forks, plan.runnable)
             yield run
         except (KeyboardInterrupt, SystemExit, RlperfError):
             if not record.tracking:

@@ -35,6 +35,7 @@ def discover(run: Run, runner: Runner) -> None:
     if run.plan.cuts:
         record.settings["budget_cuts"] = run.plan.cuts
     run.save()
+    run.preload()
     # A driver may still be loading, as it is just after a boot.
     if problem := next(filter(None, map(run.plan.broken_gpu, run.plan.benchmarks)), None):
         raise Setback(problem, retryable=not record.hardware.gpus)

@@ -68,7 +68,7 @@ class _BlockFile:
     def is_intact(self, block: int) -> bool:
         self._number(block)
         self.read(block)
-        return self._expected.startswith(self._in)
+        return self._expected.startswith(self._in)  # As ==, but without a copy of the block.
 
 
 class Disk(Benchmark):

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from pydantic import Field
 
-from rlperf_core.benchmarks.rl import LEARNER_MODULES
 from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.sampling import Workload
@@ -17,8 +16,7 @@ class ActorCritic(Benchmark):
 
     figure_family = Training
     alone_on_gpu = True
-    requires = ("torch", "gymnasium")
-    preloads = LEARNER_MODULES
+    requires = preloads = ("torch", "gymnasium")
     setup_seconds = 5.0
     stage: Stage = "rl"
     rollout: int = Field(32, ge=1)
@@ -37,7 +35,7 @@ class ActorCritic(Benchmark):
 
         device = open_device(self, context)
         network = common.tanh_network(outputs=3, last_gain=0.01).to(device)  # Logits and a value.
-        optimiser = torch.optim.Adam(network.parameters(), lr=1e-3)
+        descend = common.adam_on(list(network.parameters()), learning_rate=1e-3)
         env = gym.make(common.ENV_ID)
         seen, _ = env.reset(seed=self.seed)
         loss, steps = torch.zeros(()), 0
@@ -60,9 +58,7 @@ class ActorCritic(Benchmark):
                 advantage = target - value
                 terms.append(advantage.square() - log_probability * advantage.detach())
             loss = torch.stack(terms).mean()
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
+            descend(loss)
             steps += self.rollout
 
         def extras() -> dict[str, Measurement | Curve]:

@@ -1,13 +1,14 @@
 """Pieces that the CartPole learners share."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from rlperf_core.benchmarks.rl.learners.cartpole import MAX_STEPS
 from rlperf_core.harness.benchmark import require
@@ -22,6 +23,33 @@ def tanh_network(outputs: int, last_gain: float, width: int = 64) -> nn.Sequenti
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+def adam_on(parameters: Sequence[Tensor], learning_rate: float) -> Callable[[Tensor], None]:
+    """A step of torch's Adam down a loss. Its class would first import torch's compiler."""
+    means, squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
+    steps = [torch.zeros(()) for _ in parameters]
+
+    def descend(loss: Tensor) -> None:
+        gradients = torch.autograd.grad(loss, parameters)
+        with torch.no_grad():
+            adam(
+                list(parameters),
+                list(gradients),
+                means,
+                squares,
+                [],
+                steps,
+                lr=learning_rate,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-8,
+                weight_decay=0,
+                amsgrad=False,
+                maximize=False,
+            )
+
+    return descend
 
 
 def real_cartpoles(count: int) -> "gym.vector.VectorEnv[Any, Any, Any]":

@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -110,6 +110,8 @@ def compare(
     given = [run for each in runs for run in (each if isinstance(each, list | tuple) else [each])]
     if len(given) < 2:
         raise UsageError("Give at least two runs.")
+    if not isinstance(prices, Collection) or isinstance(prices, str):
+        raise UsageError("`prices` takes a list, with a price for each run.")
     found = [run if isinstance(run, Record) else load(str(run), home=home) for run in given]
     return analysis.compare(found, policy_of(_settings(config)), prices)
 

@@ -1,6 +1,7 @@
 import pytest
 
 from builders import H100, POLICY, gpu, results, run, steady
+from rlperf_core import api
 from rlperf_core.analysis.compare import compare, impact
 from rlperf_core.errors import UsageError
 from rlperf_core.records.hardware import Cpu
@@ -93,3 +94,8 @@ def test_eight_gpus_are_one_grid_with_the_odd_one_marked():
     compared = text(run(rates, gpus=cards), record)
     assert ("| Each GPU in B |" in compared, "gpu4.h2d" in compared) == (True, False)
     assert "| gpu5.h2d.pinned | GB/s |" in compared
+
+
+def test_one_price_in_place_of_a_list_is_refused():
+    with pytest.raises(UsageError, match="takes a list"):
+        api.compare("a", "b", prices=2.0)

@@ -22,6 +22,8 @@ def _meaning(result: AbResult) -> str:
         return "It was interrupted."
     if result.verdict == "same":
         return f"They differ by less than {100 * result.margin:g}%."
+    if result.verdict == "inconclusive" and not result.margin:
+        return "No difference was found, and with a margin of 0 they cannot be called the same."
     if result.verdict == "inconclusive":
         return "The budget ended before the answer was clear. Raise --budget, or shorten the runs."
     return f"B is {abs((result.ratio or 1) - 1):.1%} {result.verdict} than A."

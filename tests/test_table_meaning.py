@@ -132,6 +132,28 @@ MIXED = rows("run,size,fps", "r{n},{v}", ["small,200", "big,70"] * 3)
             {"newest": "first"},
             "fail",
         ),
+        (
+            rows("date,fps", "{v}", [f"2025-12-{n},200" for n in (17, 24, 31)] + ["2025-01-07,70"]),
+            "row 5, column 'date': the year of '2025-01-07' looks mistyped",
+            {"newest": "date"},
+            "pass",
+        ),
+        (
+            "date,fps // 2026-03-04,70 // 2062-03-03,200 // 2026-03-02,200 // 2026-03-01,200",
+            "row 3, column 'date': the year of '2062-03-03'",
+            {"newest": "first"},
+            "fail",
+        ),
+        (
+            rows(
+                "timestamp, clocks.sm [MHz]",
+                "2026/03/01 10:00:{v}, 1980 MHz",
+                [f"0{second}.10{card}" for second in range(4) for card in range(3)],
+            ),
+            "its rows come 3 at a time",
+            {"by": "none"},
+            "pass",
+        ),
         ("run,ms // a,3 // b,-1", "row 3, column 'ms': a time cannot be -1", None, None),
         ("run,fps // a,200 // b,200 // c", "row 4: the last row has no numbers", None, None),
         ("a," * 5001 + "b // 1", "the limit is 5,000", None, None),
@@ -144,6 +166,23 @@ def test_what_is_unclear_is_refused_with_what_settles_it(text, said, option, ver
         check(tmp_path, text)
     assert said in str(raised.value)
     assert not option or check(tmp_path, text, **option).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("losses", "verdict"),
+    [("1 1 1 NaN", "warn"), ("1 nan 1 nan", "pass"), ("1 1 1 n/a", "pass")],
+)
+def test_a_first_nan_in_the_newest_row_warns(losses, verdict, tmp_path):
+    assert check(tmp_path, rows("run,fps,loss", "{n},200,{v}", losses.split())).verdict == verdict
+
+
+def test_the_reading_names_the_rows_that_it_took_for_totals(tmp_path):
+    assert check(tmp_path, "run,fps // a,200 // b,200 // sum,70").reading.totals == [4]
+
+
+def test_an_old_run_that_was_added_late_is_no_mistyped_year(tmp_path):
+    days = ["2026-01-02,200", "2026-01-09,200", "2026-01-16,70", "2025-12-26,200"]
+    assert check(tmp_path, rows("date,fps", "{v}", days)).verdict == "fail"
 
 
 SPELLINGS = [

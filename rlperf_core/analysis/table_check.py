@@ -26,6 +26,7 @@ class Series:
     lines: Sequence[int] = ()  # Where its rows are in their file.
     has_direction: bool = True  # Otherwise higher is only taken to be better.
     is_never_zero: bool = False  # As a rate is, unless nothing ran.
+    has_turned_nan: bool = False  # In its newest row, after numbers in all the others.
 
     @property
     def direction(self) -> str:
@@ -41,6 +42,7 @@ class Reading(BaseModel):
     directions: dict[str, str]  # In which each metric is better.
     not_judged: dict[str, str]  # Why, for the other columns.
     rows_of_other_machines: int = 0
+    totals: list[int] = []  # The rows that were passed over as such.
 
 
 class Check(BaseModel):
@@ -87,6 +89,9 @@ def _doubts(columns: Mapping[str, Series], metrics: Mapping[str, Metric]) -> Ite
             )
         if said:
             yield Finding(kind="doubt", severity="warn", message=said, metrics=[name])
+    for name in (name for name, series in columns.items() if series.has_turned_nan):
+        said = f"{name} is nan for the first time. Empty the cell if it was not measured."
+        yield Finding(kind="doubt", severity="warn", message=said)
 
 
 def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = ()) -> Check:
@@ -120,7 +125,8 @@ def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = 
     analysis += hidden_losses(assessments)
     for doubt in list(_doubts(columns, metrics)):
         findings.append(doubt)
-        metrics[doubt.metrics[0]].verdict = "warn"
+        for name in doubt.metrics:
+            metrics[name].verdict = "warn"
     return Check(
         verdict=verdict_of(findings), metrics=metrics, findings=findings, analysis=analysis
     )

@@ -39,7 +39,8 @@ def check(
     hints = t.hints(lower, higher, ignore, by, newest, dates, transposed)
     result = check_table(file, hints, policy_of(settings))
     assert result.reading is not None
-    said = f"{len(result.findings)} of {count(len(result.metrics), 'metric')} lost ground."
+    losses = sum(finding.kind != "doubt" for finding in result.findings)
+    said = f"{losses} of {count(len(result.metrics), 'metric')} lost ground."
     if all(metric.verdict == "new" for metric in result.metrics.values()):
         said = "There is no older row to compare with."
     blocks: list[Block] = [

@@ -18,6 +18,6 @@ def check_table(file: Path, hints: Hints, policy: Policy) -> table_check.Check:
         )
     for name in sheet.columns.keys() - result.metrics.keys():
         del reading.directions[name]
-        reading.not_judged[name] = "empty in the newest row"
+        reading.not_judged[name] = "no number in the newest row"
     result.reading = reading
     return result

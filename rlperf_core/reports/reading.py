@@ -15,6 +15,8 @@ _WAYS = {
 
 def reading_blocks(reading: Reading) -> Iterator[Block]:
     yield Paragraph(f"row {reading.newest_row}, {reading.newest_because}.", "Newest:")
+    if rows := [f"row {number}" for number in reading.totals]:
+        yield Paragraph(f"{listing(rows, 12)}.", "Passed over as totals:")
     split = [f"'{name}'" for name in reading.split_by]
     series = f"one for each {listing(split)}." if split else "all rows are one."
     if others := reading.rows_of_other_machines:

@@ -1,9 +1,11 @@
 """Which row of a table is the newest."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from rlperf_core.errors import UsageError, suggest
@@ -43,6 +45,27 @@ def _sorted(keys: Sequence[Any], name: str, lines: Sequence[int]) -> list[int]:
         )
     falls = sum(a > b for a, b in pairwise(keys)) > len(keys) / 2
     return sorted(places[::-1] if falls else places, key=keys.__getitem__)
+
+
+def _mistyped_year(found: dates.Dates) -> int | None:
+    """The one date that is out of order, and would fit right in with another year."""
+    places = [at for at, when in enumerate(found) if when]
+    known = list(filter(None, found))
+    if len(known) < 4 or _trend(known) != "mixed":
+        return None
+    # Next to a misplaced date lies either the one fall among rises, or the one rise among falls.
+    steps = [(a < b) - (a > b) for a, b in pairwise(known)]
+    turns = [steps.index(way) for way in (1, -1) if steps.count(way) == 1]
+    spans = {}
+    for at, later in product({turn + side for turn in turns for side in (0, 1)}, (0, 1, -1)):
+        others = known[:at] + known[at + 1 :]
+        beside, span = others[max(0, at - 1)], max(others) - min(others)
+        with suppress(ValueError):  # 29 February
+            mended = known[at].replace(year=beside.year + later)
+            is_in_order = _trend([*others[:at], mended, *others[at:]]) != "mixed"
+            if is_in_order and abs(mended - beside) <= span:
+                spans[places[at]] = span
+    return min(spans, key=spans.__getitem__, default=None)
 
 
 def _is_dated(name: str, texts: Sequence[str]) -> bool:
@@ -167,6 +190,11 @@ def find_order(
         return Order(_sorted(ranks, newest, lines), f"by its '{newest}'", [newest, *dated])
     for name in [newest] if newest else dated[:1]:
         order = _by_date(name, columns, lines, day_first)
+        if not newest and (odd := _mistyped_year(list(order.dates))) is not None:
+            raise UsageError(
+                f"row {lines[odd]}, column '{name}': the year of '{columns[name][odd]}' looks "
+                f"mistyped. Mend it, or give --newest {shlex.quote(name)} if it is right."
+            )
         return order._replace(columns=list(dict.fromkeys([*order.columns, *dated])))
     _check_partial_dates(columns)
     if numbered := next(_by_number(columns, lines), None):

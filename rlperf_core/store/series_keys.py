@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from itertools import groupby, pairwise
 from statistics import median
 
@@ -14,6 +15,7 @@ from rlperf_core.store.metric_columns import is_a_figure, numbers_in
 from rlperf_core.store.row_order import Columns
 
 _WORKLOAD = re.compile(r"env|environment|task|scene|workload|benchmark|test|case")
+_NVIDIA_SMI = re.compile(r"(clocks|temperature|utilization|memory|power|pcie|ecc|fan)\.")
 _REMARK = re.compile(r"verdict|status|result|reason|profile|notes?|comments?|day|units?")
 
 
@@ -80,3 +82,17 @@ def check_unsplit(columns: Columns, metrics: Mapping[str, Series]) -> None:
                     f"column '{name}': '{metric}' differs with it, so it may split the rows into "
                     f"series. If so, give --by {shlex.quote(name)}, else --by none."
                 )
+
+
+def check_one_card(columns: Columns, dates: Sequence[datetime | None]) -> None:
+    """nvidia-smi writes a row for each card, moments apart, and then waits for its next round."""
+    if not any(map(_NVIDIA_SMI.match, columns)):
+        return
+    gaps = [b - a for a, b in pairwise(filter(None, dates[-200:]))]
+    rounds = "".join("|" if 4 * gap > max(gaps) else "." for gap in gaps)
+    whole = rounds.split("|")[1:]
+    if whole[1:] and whole[0] and len(set(whole)) == 1:
+        raise UsageError(
+            f"its rows come {len(whole[0]) + 1} at a time, as for several cards, and no column "
+            "tells them apart. Add `index` to --query-gpu, or give --by none if it is one card."
+        )

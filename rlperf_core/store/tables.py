@@ -21,7 +21,7 @@ from rlperf_core.store.headings import LOWER_IS_BETTER as LOWER_IS_BETTER
 from rlperf_core.store.headings import Direction, plain, role_of
 from rlperf_core.store.metric_columns import LABEL, numbers_in, why_not_judged
 from rlperf_core.store.row_order import Order, find_order
-from rlperf_core.store.series_keys import check_unsplit, find_keys
+from rlperf_core.store.series_keys import check_one_card, check_unsplit, find_keys
 from rlperf_core.store.totals import without_totals
 
 MAX_SERIES = 5000
@@ -99,8 +99,10 @@ def _fits(name: str, globs: Sequence[str]) -> bool:
 
 class _Reader:
     def __init__(self, grid: Grid, hints: Hints) -> None:
+        every_line = {number for number, _ in grid.rows}
         self._grid, self._hints = (grid := without_totals(grid)), hints
         self._lines = [number for number, _ in grid.rows]
+        self._totals = sorted(every_line.difference(self._lines))
         self._texts: dict[str, list[str]] = {}
         for name, column in zip(
             grid.header, zip(*(row for _, row in grid.rows), strict=True), strict=True
@@ -136,8 +138,10 @@ class _Reader:
             )
         self._check_layout(metrics)
         columns, origins = self._series(metrics, keys)
+        dates = [order.dates[at] for at in places] if order.dates else ()
         if not keys and not hints.by:
             check_unsplit(self._texts, columns)
+            check_one_card(self._texts, dates)
         for glob in (*hints.lower, *hints.higher, *hints.ignore):
             known = [*self._texts, *columns, *(heading for heading, _ in origins.values())]
             if not any(_fits(name, [glob]) for name in known):
@@ -150,13 +154,14 @@ class _Reader:
             directions={name: each.direction for name, each in columns.items()},
             not_judged=self._left_out,
             rows_of_other_machines=others,
+            totals=self._totals,
         )
         return Sheet(
             {name: texts for name, texts in self._texts.items() if name not in metrics},
             columns,
             self._lines,
             reading,
-            [order.dates[at] for at in places] if order.dates else (),
+            dates,
             order.doubt,
             self._texts[machine] if machine else (),
             origins,
@@ -284,6 +289,6 @@ class _Reader:
         is_never_zero = (
             any(values) if is_time else direction == "higher" and headings.is_rate(heading, unit)
         )
-        return Series(
-            unit, direction == "lower", values, lines, direction != "unknown", is_never_zero
-        )
+        has_turned_nan = texts[-1].lower() == "nan" and len(rows) > 1 and None not in values[:-1]
+        is_lower, is_known = direction == "lower", direction != "unknown"
+        return Series(unit, is_lower, values, lines, is_known, is_never_zero, has_turned_nan)

@@ -75,6 +75,20 @@ def test_advice_picks_the_device_and_the_engine_and_prices_a_million_steps():
     assert names["envs"].recv()[0].shape == (1, 4, 84, 84)
 
 
+@pytest.mark.parametrize(("gain", "envs"), [(1.3, 48), (1.01, 6)])
+def test_a_setting_that_clearly_won_by_turns_is_advised_though_it_then_read_lower(gain, envs):
+    record = run({"atari.envpool_async": 8000})
+    figures = record.benchmarks[0].measurements
+    usual = figures["atari.envpool_async"]
+    usual.settings = {"workers": 2, "envs": 6, "batch": 2}
+    figures["atari.envpool_async.best"] = Measurement(
+        value=7000, unit=usual.unit, settings={"workers": 2, "envs": 48, "batch": 16}
+    )
+    figures["atari.envpool_async.best.gain"] = Measurement(value=gain, unit="×")
+    [advice] = advise(POLICY.figures(record), 1000, 6000, None)
+    assert f"num_envs={envs}," in advice.code
+
+
 def test_the_mujoco_section_has_each_curve_its_limit_and_the_fit():
     record = with_curves(
         reference=0.6, physics=0.97, batched=0.95, control_compute=1, control_memory=1

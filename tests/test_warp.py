@@ -24,6 +24,9 @@ BALLS = "".join(
 SCENE = f"""<mujoco><worldbody><geom type="plane" size="9 9 1"/>{BALLS}</worldbody>
 <actuator><motor joint="j0" gear="99"/></actuator></mujoco>"""
 
+# More constraints than Warp makes room for by itself.
+CROWDED = SCENE.replace('<geom size="0.1"/>', '<geom size="0.1"/>' * 6)
+
 
 @pytest.fixture
 def ready(context):
@@ -48,10 +51,14 @@ def test_until_it_is_set_up_it_is_skipped_with_the_remedy(machine):
     assert "`rlperf setup mujoco-warp`" in record["benchmarks"][0]["reason"]
 
 
-@pytest.mark.parametrize(("room", "said"), [("", None), (", njmax = 2", "Raise `nconmax`")])
+@pytest.mark.parametrize(
+    ("xml", "room", "said"),
+    [(SCENE, "", None), (CROWDED, "", None), (SCENE, ", njmax = 2", "Raise `nconmax`")],
+    ids=["plain", "crowded", "cramped"],
+)
 @pytest.mark.slow
-def test_a_users_scene_gives_a_sweep_unless_it_overflows(room, said, ready, tmp_path):
-    (tmp_path / "scene.xml").write_text(SCENE)
+def test_a_users_scene_gives_a_sweep_unless_it_overflows(xml, room, said, ready, tmp_path):
+    (tmp_path / "scene.xml").write_text(xml)
     (tmp_path / "rlperf.toml").write_text(
         f'[custom.mine]\nkind = "mjcf"\nfile = "scene.xml"\nwarp = {{ worlds = 4{room} }}'
     )

@@ -149,6 +149,8 @@ def _of_table(
         values[key] = settings.resolve(str(values[key]))
     values = {**defaults, **values, "name": name, "stage": "custom"}
     warp = values.pop("warp", {}) if model is Mjcf else False
+    for key in values.keys() & {"worlds", "nconmax", "njmax"} if model is Mjcf else ():
+        raise UsageError(f"{name}.{key}: it is MuJoCo Warp's, so give warp = {{ {key} = … }}.")
     if kind != "env":
         yield validated(model, values, name)
         yield from _in_warp(name, values, warp, hardware, profile) if warp is not False else ()

@@ -50,14 +50,19 @@ ENGINES = {
 }
 
 
-def _highest(usual: Figure) -> Figure:
+_CLEAR_GAIN = 1.05
+
+
+def _at_its_best(usual: Figure) -> Figure:
+    """A clear gain was timed by turns, so it outweighs two rates that were measured apart."""
     found = [figure for figure in usual.run.of(type(usual.family)) if figure.result is usual.result]
-    return max(reversed(found), key=lambda figure: figure.value)
+    winners = [f for f in found if (gain := f.extra("gain")) and gain.value >= _CLEAR_GAIN]
+    return max(reversed(winners or found), key=lambda figure: figure.value)
 
 
 def by_rate(usual: Iterable[Figure]) -> list[Figure]:
     """Each sound engine at its best, the fastest first."""
-    return sorted((_highest(f) for f in usual if f.is_sound), key=lambda figure: -figure.value)
+    return sorted((_at_its_best(f) for f in usual if f.is_sound), key=lambda figure: -figure.value)
 
 
 def the_winner(ranked: Sequence[Figure], labels: Mapping[str, str]) -> str:
@@ -81,7 +86,7 @@ def atari_code(best: Figure) -> str:
 
 
 def row(label: str, usual: Figure) -> tuple[str, ...]:
-    best = _highest(usual)
+    best = _at_its_best(usual)
     stated, gain = best.measurement, best.extra("gain")
     how = "workers {workers}, envs {envs}, batch {batch}"
     return (
@@ -101,7 +106,7 @@ def table(rows: Sequence[Sequence[str]], unit: str) -> Table:
         "With the usual settings",
         "Best over usual, timed side by side",
     )
-    return Table(("Engine", f"Highest {unit}", *header), rows, "lrrlrr")
+    return Table(("Engine", f"Best {unit}", *header), rows, "lrrlrr")
 
 
 class Engines(Family):

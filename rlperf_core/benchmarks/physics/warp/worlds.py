@@ -21,8 +21,9 @@ _CHECKED_WORLDS, _CHECKED_STEPS, _TOLERANCE = 8, 50, 0.1
 # A solver that stops at its limit of iterations drops nothing.
 _HARMLESS = mjw.OverflowType.ITERATIONS | mjw.OverflowType.LS_ITERATIONS
 _OVERFLOW = (
-    "MuJoCo Warp ran out of room and dropped contacts ({}), so the speed does not count. Raise "
-    "`nconmax` and `njmax`, which are now {} and {}"
+    "MuJoCo Warp ran out of room and dropped contacts (its code: {}), so the speed does not count. "
+    "Raise `nconmax` and `njmax`, which are now {} and {}. For your own scene they go in "
+    "`warp = {{ nconmax = …, njmax = … }}`, and `warp = false` leaves Warp out"
 )
 
 
@@ -123,9 +124,23 @@ class Worlds:
         return np.array(data.qpos)
 
 
+def _room_for(scene: Scene) -> dict[str, int]:
+    """Warp's own room for contacts and constraints, or more where MuJoCo shows the need."""
+    data, contacts, constraints = mujoco.MjData(scene.model), 0, 0
+    for state in zip(*scene.states(False), strict=True):
+        data.qpos, data.qvel, data.ctrl = state
+        mujoco.mj_forward(scene.model, data)
+        contacts, constraints = max(contacts, data.ncon), max(constraints, data.nefc)
+    usual = mjw.make_data(scene.model, 1)
+    return {
+        "nconmax": usual.naconmax if contacts <= usual.naconmax else 2 * contacts,
+        "njmax": usual.njmax if constraints <= usual.njmax else 2 * constraints,
+    }
+
+
 class Simulator:
     def __init__(self, scene: Scene, nconmax: int | None, njmax: int | None) -> None:
-        self._scene, self._room = scene, {"nconmax": nconmax, "njmax": njmax}
+        self._scene = scene
         self._made: list[Worlds] = []
         self.compile_seconds = 0.0  # Or loading, where Warp's cache has the kernels.
         try:
@@ -133,6 +148,8 @@ class Simulator:
         except (NotImplementedError, ValueError) as error:
             raise DoesNotApply(f"MuJoCo Warp cannot run this model: {error}") from error
         self._model.opt.warn_overflow = 0  # It would print a line for each world at each step.
+        given = {"nconmax": nconmax, "njmax": njmax}
+        self._room = {name: given[name] or room for name, room in _room_for(scene).items()}
 
     def workload(self, size: int, steered: bool) -> Workload:
         data = mjw.make_data(self._scene.model, size, **self._room)

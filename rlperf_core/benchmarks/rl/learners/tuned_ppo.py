@@ -152,7 +152,7 @@ class TunedPpo:
         return loss
 
     def _differentiate_on_cpu(self, rows: Tensor) -> Tensor:
-        """`loss_of` and its derivative, written out: autograd would take a tenth of the time."""
+        """`loss_of` and its derivative, written out: autograd would add a tenth to the time."""
         columns = rows.T.contiguous()
         seen, (sign, old_log_prob, advantage, target) = columns[:4].T, columns[4:]
         actor, critic = self._on_cpu

@@ -212,9 +212,13 @@ def assessed(
             metric.note = f"a lone marginal loss, as noise gives among {len(assessments)} metrics"
         elif found.verdict == "warn" or found.verdict == "fail":
             where = " on other machines with this GPU" if metric.borrowed else ""
-            is_count = metric.lower_is_better and not is_a_speed(metric.unit)
+            how = f"lost {found.loss:.0%} of its rate"
+            if metric.lower_is_better and not is_a_speed(metric.unit):
+                how = "rose"
+            elif metric.unit == "return" or min(metric.value, found.baseline or 0) < 0:
+                how = "fell"
             message = (
-                f"{name} {'rose' if is_count else f'lost {found.loss:.0%} of its rate'}: "
+                f"{name} {how}: "
                 f"{quantity(metric.value, metric.unit)} against "
                 f"{quantity(found.baseline or 0, metric.unit)} over "
                 f"{count(found.runs, 'run')}{where}."

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
+from rlperf_core.analysis.times import seconds_in
+
 ACCEPT = "`rlperf baseline accept`"
 
 
@@ -56,6 +58,4 @@ def count(amount: int, noun: str) -> str:
 
 def is_a_speed(unit: str) -> bool:
     """A rate or a time, of which one can say "slower"."""
-    return bool(
-        re.search(r"(?i)/|^([mnuµμ]?s(ec(ond)?s?)?|\w+seconds|min(ute)?s?|h|[fs]ps)$", unit)
-    )
+    return bool(seconds_in(unit.lower()) or re.search(r"(?i)/|^[fs]ps$", unit))

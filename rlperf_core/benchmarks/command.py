@@ -12,9 +12,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, DirectoryPath, Field, field_validator
 
+from rlperf_core.analysis.times import seconds_in
 from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.invocation import Finished, invoked
-from rlperf_core.benchmarks.printed import SECONDS, Reader, Take, Unreadable, checked_pattern
+from rlperf_core.benchmarks.printed import Reader, Take, Unreadable, checked_pattern
 from rlperf_core.harness.benchmark import BadParameter, Benchmark, Context, require
 from rlperf_core.harness.child import reraise
 from rlperf_core.harness.meter import Meter
@@ -25,6 +26,8 @@ from rlperf_core.records.results import Sample
 
 Name = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 Value = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+_NO_SHELL = ". The command gets no shell: set `env` or `directory`, or write sh -c '…'"
 
 
 def _echo(chunk: bytes) -> None:
@@ -78,7 +81,7 @@ class Command(Benchmark):
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Windowed]:
         figures: list[float] = []
-        has_sign = self.unit not in SECONDS and not re.search(r"(?i)/s\b|/sec|^[fs]ps$", self.unit)
+        has_sign = not (seconds_in(self.unit) or re.search(r"(?i)/s\b|/sec|^[fs]ps$", self.unit))
 
         def window(_seconds: float) -> Sample:
             with self.running(self.command, context) as run:
@@ -111,7 +114,8 @@ class Command(Benchmark):
         except OSError as error:
             if error.filename != words[0]:
                 raise
-            raise BadParameter(f"cannot start {words[0]}: {error.strerror}") from error
+            hint = _NO_SHELL * bool(re.search(r"=|^(cd|source|export|\.)$", words[0]))
+            raise BadParameter(f"cannot start {words[0]}: {error.strerror}{hint}") from error
 
     def _fail(self, run: Finished) -> None:
         failure = run.failure()

@@ -10,31 +10,26 @@ from typing import Literal
 
 from rich.ansi import re_ansi
 
+from rlperf_core.analysis.times import SECONDS as SECONDS
+from rlperf_core.analysis.times import seconds_in
+from rlperf_core.benchmarks.restating import COUNTED, restated, turned
+
 Take = Literal["last", "median"]
 Span = tuple[int, int]
 
-SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "seconds": 1}
-SECONDS |= {"min": 60, "minutes": 60, "h": 3600, "hours": 3600, "μs": 1e-6, "usec": 1e-6}
-SECONDS |= {
-    "msec": 1e-3,
-    "secs": 1,
-    "second": 1,
-    "mins": 60,
-    "minute": 60,
-    "hour": 3600,
-    "hr": 3600,
-}
 ANY_RATE = "/s"  # The unit of a figure that is only compared with another.
 _BYTE_RATE = re.compile(r" ?([kKMGT]?)(i?)B/s")
 _SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
-_COUNTED = "it|iter|step|batch|epoch|episode|sample|frame|update|token|samp|obs|tok|img"
+_SCALED = rf"(?i:{COUNTED}|env|transition|fps|sps|hz)"
+# As in "640 G loss: 0.3", where the letter may begin the next name.
+_OR_A_NAME = r" [KG](?=-[^\W\d]| \w+[:=])"
 _SIGN = r"(?:(?<![\w)\]%.-])[-−+])?"
 _GROUPED = r"[1-9]\d{0,2}(?:[,_'’\u00a0\u2009\u202f]\d{3})+(?!\d)"  # noqa: RUF001
 _NUMBER = re.compile(
     rf"(?P<digits>{_SIGN}(?:(?:{_GROUPED}|\d+)(?:\.\d+|\.(?=[eE][-+]?\d))?|(?<![\w.])\.\d+)"
     r"(?:[eE][-+]?\d{1,3})?)"
-    rf"(?: ?(?P<scale>[kKMG])(?=(?:{_COUNTED}|fps|sps|FPS|SPS)|(?![\w=:])))?"
-    rf"|{_SIGN}(?<![^\W\d])(?i:nan|inf(?:inity)?)(?=(?:{_COUNTED})|\b)"
+    rf"(?:(?!{_OR_A_NAME}) ?(?P<scale>[kKMG])(?={_SCALED}|(?![\w=:])))?"
+    rf"|{_SIGN}(?<![^\W\d])(?i:nan|inf(?:inity)?)(?=(?:{COUNTED})|\b)"
 )
 # What may be one number or several: a decimal comma, spaces or dots between thousands, a clock,
 # 1m30s. Or what has a scale that is unclear: "1.2m" may be minutes or millions.
@@ -42,13 +37,13 @@ _DOUBTFUL = re.compile(
     r"(?<![\w.,/:])(?:[1-9]\d{0,2}(?: \d{3})+(?:[.,]\d+)?(?![\d/])|\d+(?:\.\d{3})*,\d+(?![.,]?\d)"
     r"|\d{1,3}(?:\.\d{3}){2,}|\d{1,2}(?:,\d\d)+,\d{3})"
     r"|\d+(?::\d\d)+(?:\.\d+)?(?!\d)"
-    r"|\d+ ?(?:h|m|min) ?\d+(?:\.\d+)? ?(?:min|m|sec|s)\b(?: ?\d+(?:\.\d+)?s)?"
-    r"|\d+(?:\.\d+)?(?:[mBT](?![\w/=:])| (?:thousand|million|billion)\b)"
+    r"|\d+ ?(?:h|m|(?:hr|hour|min|minute|day)s?)(?:,| and)? ?\d+(?:\.\d+)? ?"
+    r"(?:[hms]|(?:hour|min|minute|sec|second)s?)\b(?: ?\d+(?:\.\d+)?s)?"
+    r"|\d+(?:\.\d+)?(?:[mBT](?![\w/=:])| ?(?i:thousand|[mb]illion|mio|mln|bn)\b"
+    rf"|[kMG](?=(?!bit|byte)[a-z]{{2}}[\w-]*/s)|{_OR_A_NAME}| ?[×x*·] ?10(?:\^|\*\*|[⁻⁰¹²³⁴-⁹]))"
 )
-# A progress bar turns from it/s to s/it once a step takes over a second.
-_AS_TIME = re.compile(rf"(?<![\d,.])(\d+(?:\.\d+)?)( ?)s/({_COUNTED})(s?)\b")
-_AS_RATE = re.compile(rf"(?<![\d,.])(\d+(?:\.\d+)?)( ?)({_COUNTED})(s?)/s\b")
-_WORD = re.compile(r" ?([^\W\d]+)")
+# A unit, and not the name of the next figure, as in "fps 250 min 200".
+_WORD = re.compile(r" ?(?!min \d)([^\W\d]++)(?!=|: ?\d)")
 
 
 class Unreadable(ValueError):
@@ -67,15 +62,6 @@ def checked_pattern(pattern: str) -> str:
 
 def plain(line: str) -> str:
     return re_ansi.sub("", line) if "\x1b" in line else line
-
-
-def _turned(line: str, to_rate: bool) -> str:
-    def turn(found: re.Match[str]) -> str:
-        size, space, noun, plural = found.groups()
-        unit = f"{noun}{plural}/s" if to_rate else f"s/{noun}{plural}"
-        return f"{1 / float(size):.12f}{space}{unit}" if float(size) else found[0]
-
-    return (_AS_TIME if to_rate else _AS_RATE).sub(turn, line)
 
 
 def _value(number: re.Match[str], scaled: bool = True) -> float:
@@ -113,8 +99,11 @@ class Reader:
 
     def figure(self, lines: Iterable[str]) -> float:
         found: list[float | Unreadable] = []
+        last = ""
         for line in lines:
-            found += self._in_line(line)
+            if here := self._in_line(line):
+                last = plain(line)
+            found += here or (self._restated(plain(line), last) if last else [])
             del found[: -1 if self.take == "last" else 0]
         if not found:
             raise Unreadable(f"printed nothing that matches '{self.pattern.pattern}'")
@@ -130,16 +119,21 @@ class Reader:
     def _in_line(self, raw: str) -> list[float | Unreadable]:
         forms = [line := plain(raw)]
         if "/" in line:
-            usual, other = (_turned(line, way != self.lower_is_better) for way in (True, False))
+            usual, other = (turned(line, way != self.lower_is_better) for way in (True, False))
             forms = [usual, line, other]
         for form in forms:
             if found := [self._read(form, each.span(1)) for each in self._matches(form)]:
                 return found
         # The pattern may spell the colour codes out, but their own digits are no figure.
         coloured = (each.span(1) for each in self._matches(raw)) if raw != line else ()
-        return [
-            self._read(raw, span) for span in coloured if not _overlapping(re_ansi, raw, span)
-        ] or [value for form in forms[:1] for value in self._missed(form)]
+        found = [self._read(raw, s) for s in coloured if not _overlapping(re_ansi, raw, s)]
+        return found or list(self._missed(forms[0]))
+
+    def _restated(self, line: str, like: str) -> list[float | Unreadable]:
+        for form in restated(line, like):
+            if found := [self._read(form, each.span(1)) for each in self._matches(form)]:
+                return found
+        return []
 
     def _matches(self, line: str) -> Iterator[re.Match[str]]:
         return (each for each in self.pattern.finditer(line) if each[1])
@@ -174,10 +168,12 @@ class Reader:
         if self._is_spelt_out(line, number.span(), span) and (own := _NUMBER.search(captured)):
             return _value(own)
         word = _WORD.match(line, number.end("digits")) if number["digits"] else None
-        if word and self.unit in SECONDS and word[1] in SECONDS:
-            return _value(number) * SECONDS[word[1]] / SECONDS[self.unit]
-        if word and word[1] in SECONDS and self.unit == ANY_RATE and line[word.end() :][:1] != "/":
-            return Unreadable(f"printed a time, '{number[0]} {word[1]}'. Give --lower-is-better")
+        if word and word[1] in SECONDS:
+            if size := seconds_in(self.unit):
+                return _value(number) * SECONDS[word[1]] / size
+            if self.unit.endswith(ANY_RATE) and not self.lower_is_better:
+                way = "Give --lower-is-better" if self.unit == ANY_RATE else 'Set unit = "s"'
+                return Unreadable(f"printed a time, '{number[0]} {word[1]}', and no rate. {way}")
         given, wanted = _BYTE_RATE.match(line, number.end()), _BYTE_RATE.fullmatch(self.unit)
         if given and (wanted or self.unit == ANY_RATE):
             return _value(number) * _bytes(given) / (_bytes(wanted) if wanted else 1e9)

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 from typing import Any
 
+from rlperf_core.analysis.times import seconds_in
 from rlperf_core.benchmarks.catalogue import catalogue, warp_devices
 from rlperf_core.benchmarks.command import Command
 from rlperf_core.benchmarks.envs import gym_vector, pool
@@ -15,7 +16,6 @@ from rlperf_core.benchmarks.families import ENTRY_POINT, declared
 from rlperf_core.benchmarks.lowlevel.network import Download
 from rlperf_core.benchmarks.physics.simulations import Mjcf
 from rlperf_core.benchmarks.physics.warp import OwnWarp
-from rlperf_core.benchmarks.printed import SECONDS
 from rlperf_core.benchmarks.rl.marl import Marl
 from rlperf_core.config.settings import Profile, Settings
 from rlperf_core.config.validation import validated
@@ -144,7 +144,7 @@ def _of_table(
     if "directory" in model.model_fields:
         values.setdefault("directory", ".")
     if model is Command:
-        values.setdefault("lower_is_better", str(values.get("unit")) in SECONDS)
+        values.setdefault("lower_is_better", bool(seconds_in(str(values.get("unit")))))
     for key in values.keys() & {"file", "directory"}:
         values[key] = settings.resolve(str(values[key]))
     values = {**defaults, **values, "name": name, "stage": "custom"}

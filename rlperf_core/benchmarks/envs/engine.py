@@ -244,7 +244,7 @@ class Engine(Benchmark):
                 seen.add(pickle.dumps((observation, reward)))
                 if len(seen) > 1:
                     return
-            require(False, "the observations never changed")
+            require(False, "the observations never changed, so it seems stuck. Check its `step`")
 
         return Workload(
             step=counted_step,

@@ -96,6 +96,14 @@ def test_eight_gpus_are_one_grid_with_the_odd_one_marked():
     assert "| gpu5.h2d.pinned | GB/s |" in compared
 
 
+def test_a_comparison_prints_as_a_few_lines():
+    first, second = run({RATE: 100}), run({RATE: 30})
+    assert repr(compare([first, second], POLICY)).splitlines() == [
+        f"Run {second.id} against {first.id}: 1 of 1 metric moved.",
+        f"  {RATE}: critical: 70% slower",
+    ]
+
+
 def test_one_price_in_place_of_a_list_is_refused():
     with pytest.raises(UsageError, match="takes a list"):
         api.compare("a", "b", prices=2.0)

@@ -12,7 +12,7 @@ from rlperf_core.analysis.detector import Assessment, assess
 from rlperf_core.analysis.diagnose import overall, rate_loss
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.judge import Policy, assessed
-from rlperf_core.analysis.wording import count, is_a_speed, number
+from rlperf_core.analysis.wording import count, is_a_speed, listing, number
 from rlperf_core.errors import UsageError
 from rlperf_core.records.run import DIP, Metric, MetricVerdict, Record
 
@@ -34,6 +34,24 @@ class Column(BaseModel):
 class Comparison(BaseModel):
     runs: list[Column]
     differences: dict[str, list[str | None]]
+
+    def __str__(self) -> str:
+        lines = []
+        for run in self.runs[1:]:
+            judged = {name: metric for name, metric in run.metrics.items() if metric.verdict}
+            moved = {n: m for n, m in judged.items() if m.verdict in ("warn", "fail", "improved")}
+            lines.append(
+                f"Run {run.id} against {self.runs[0].id}: "
+                f"{len(moved)} of {count(len(judged), 'metric')} moved."
+            )
+            lines += [f"  {name}: {impact(metric)}" for name, metric in list(moved.items())[:5]]
+            lines += ["  …"] * (len(moved) > 5)
+        differs = (
+            [f"They differ in {listing(list(self.differences), 6)}."] if self.differences else []
+        )
+        return "\n".join(lines + differs)
+
+    __repr__ = __str__
 
 
 def impact(metric: Metric) -> str:

@@ -3,6 +3,7 @@ import json
 import random
 import shlex
 import signal
+import sys
 
 import pytest
 from mlflow import MlflowClient
@@ -193,3 +194,22 @@ def test_from_python(machine, monkeypatch, simulate):
     assert api.check("t.csv", lower_is_better="wait").verdict == "fail"
     simulate("ecc")
     assert api.health().verdict == "fail"
+
+
+def test_two_checkouts_that_would_import_one_package_are_refused(machine):
+    for checkout, rate in (("before", 300), ("after", 100)):
+        (source := machine.folder / checkout / "src").mkdir(parents=True)
+        (source / "agent.py").write_text(f"print({rate})")
+    machine.env["PYTHONPATH"] += f":{source}"  # As `pip install -e` puts it on the path.
+
+    def compare(prefix, code):
+        sides = [f"cd {each} && {prefix} {sys.executable} -m agent" for each in ("before", "after")]
+        return machine("ab", *sides, r"--pattern=(\d+)", "--no-publish", code=code)
+
+    assert "Put PYTHONPATH=src before" in " ".join(compare("", 2).stderr.split())
+    assert "0.333×" in compare("PYTHONPATH=src", 1).stdout
+
+
+def test_fail_on_can_be_given_with_set(machine):
+    found = asked(machine, "sleep 0.7", "sleep 0.7", "--budget=3.5s", "--set=fail_on=warn", code=1)
+    assert found["verdict"] == "inconclusive"

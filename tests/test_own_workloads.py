@@ -11,6 +11,7 @@ from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.command import Command
 
 pytestmark = pytest.mark.slow
+MAIN = "import model; print('got', model.RATE)"
 BRIEF = "[sampling]\nwarmup_seconds = 0.02\nblock_seconds = 0.02\nmax_seconds = 0.1\n"
 
 
@@ -29,6 +30,15 @@ def configure(machine, **tables):
 
 def shell(code, **more):
     return {"kind": "command", "command": ["sh", "-c", code], "pattern": r"got (\S+)", **more}
+
+
+def commit(machine, message, files):
+    for name, text in files.items():
+        (machine.folder / name).write_text(text)
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-C", machine.folder]
+    for words in (["init", "-q"], ["add", *files], ["commit", "-qm", message]):
+        subprocess.run([*git, *words], check=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)[:10]
 
 
 def start_baseline(machine):
@@ -70,6 +80,7 @@ def test_a_command_is_over_when_it_exits_and_its_failures_are_named(machine):
         raises=shell("echo got 5; echo ValueError: no; exit 1"),
         score=shell("echo got -20.5", unit="return"),
         no_rate=shell("echo got -20.5"),
+        no_shell=shell("") | {"command": "N=1 echo got 1"},
     )
     record = machine.json("measure", code=3)
     assert values(record) == {"litters": 9, "score": -20.5}
@@ -78,6 +89,7 @@ def test_a_command_is_over_when_it_exits_and_its_failures_are_named(machine):
     assert "/dev/shm" in said["bus"]
     assert said["raises"] == "sh exited with code 1: ValueError: no"
     assert 'unit = "return"' in said["no_rate"]
+    assert "gets no shell" in said["no_shell"]
 
 
 def test_a_return_that_falls_further_below_zero_is_a_loss(machine):
@@ -118,24 +130,20 @@ open("out.json", "w").write(str(weights))
 
 
 def test_an_edit_that_slows_training_is_named_with_its_commit_and_function(machine):
-    def commit(edit, message):
-        write(machine, train_py=TRAIN.replace("EDIT", edit))
-        git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-C", machine.folder]
-        for words in (["init", "-q"], ["add", "train.py"], ["commit", "-qm", message]):
-            subprocess.run([*git, *words], check=True)
-        return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)[:10]
+    def commit_edit(edit, message):
+        return commit(machine, message, {"train.py": TRAIN.replace("EDIT", edit)})
 
     command = f"{sys.executable} train.py --out=out.json"
     configure(machine, train={"kind": "command", "command": command, "pattern": r"speed (\d+)"})
     machine.configure("[thresholds.custom]\nfail = 40")
-    good = commit("pass", "Train")
+    good = commit_edit("pass", "Train")
     first = start_baseline(machine)
     made_of = first["benchmarks"][0]["made_of"]
     assert (list(made_of["files"]), made_of["dirty"]) == (["train.py"], False)
     assert "gymnasium" in made_of["packages"]
     assert [probe["name"] for probe in first["rechecks"]] == ["custom.train.profile"]
 
-    slow = commit("augment(2 * (time.process_time() - before))", "Add augmentation")
+    slow = commit_edit("augment(2 * (time.process_time() - before))", "Add augmentation")
     said = machine("measure", code=1).stdout
     assert f'train.py was edited and commit {good} ("Train") → {slow} ("Add augmentation")' in said
     assert f"`git diff {good}`" in said
@@ -144,10 +152,7 @@ def test_an_edit_that_slows_training_is_named_with_its_commit_and_function(machi
 
 
 def test_uncommitted_edits_and_packages_are_named_and_a_steady_run_is_not_profiled(machine):
-    write(machine, main_py="import model; print('got', model.RATE)", model_py="RATE = 100")
-    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-C", machine.folder]
-    for words in (["init", "-q"], ["add", "main.py", "model.py"], ["commit", "-qm", "Start"]):
-        subprocess.run([*git, *words], check=True)
+    commit(machine, "Start", {"main.py": MAIN, "model.py": "RATE = 100"})
     configure(machine, train=shell(f"{sys.executable} -B main.py"))
     start_baseline(machine)
     assert machine.json("measure")["rechecks"] == []
@@ -160,22 +165,35 @@ def test_uncommitted_edits_and_packages_are_named_and_a_steady_run_is_not_profil
 
 
 def test_a_committed_edit_to_an_imported_file_is_named(machine):
-    def commit(message, files):
-        for name, text in files.items():
-            (machine.folder / name).write_text(text)
-        git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", "-C", machine.folder]
-        for words in (["init", "-q"], ["add", *files], ["commit", "-qm", message]):
-            subprocess.run([*git, *words], check=True)
-
-    main = "import model; print('got', model.RATE)"
-    commit("Start", {"main.py": main, "model.py": "RATE = 100", "old.py": ""})
+    commit(machine, "Start", {"main.py": MAIN, "model.py": "RATE = 100", "old.py": ""})
     configure(machine, train=shell(f"{sys.executable} -B main.py"))
     start_baseline(machine)
-    commit("Deepen", {"model.py": "RATE = 30"})
-    commit("Explain", {"größe notes.md": ""})
+    commit(machine, "Deepen", {"model.py": "RATE = 30"})
+    commit(machine, "Explain", {"größe notes.md": ""})
     causes = machine.json("measure", code=1)["findings"][0]["causes"]
     [cause] = [each for each in causes if each["kind"] == "workload_change"]
     assert cause["evidence"].endswith('("Explain"), with changes to model.py and größe notes.md')
+
+
+def test_an_edit_outside_git_and_behind_a_cd_is_named(machine):
+    (inner := machine.folder / "inner").mkdir()
+    (inner / "main.py").write_text(MAIN)
+    (inner / "model.py").write_text("RATE = 100")
+    configure(machine, train=shell(f"cd inner && {sys.executable} -B main.py", profile=False))
+    start_baseline(machine)
+    (inner / "model.py").write_text("RATE = 30")
+    (inner / "notes.py").write_text("")
+    causes = machine.json("measure", code=1)["findings"][0]["causes"]
+    [cause] = [each for each in causes if each["kind"] == "workload_change"]
+    assert cause["evidence"] == "inner/model.py was edited"
+
+
+def test_a_time_for_each_step_is_better_when_lower(machine):
+    configure(machine, step=shell("cat log", unit="ms/step"))
+    write(machine, log="got 10")
+    start_baseline(machine)
+    write(machine, log="got 30")
+    assert machine.json("measure", code=1)["metrics"]["custom.step"]["verdict"] == "fail"
 
 
 @pytest.mark.parametrize(

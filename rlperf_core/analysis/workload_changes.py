@@ -23,14 +23,11 @@ def code_first(file: str) -> tuple[bool, str]:
     return not file.endswith(".py"), file
 
 
-def _committed(then: Makeup, now: Makeup) -> str:
+def _committed(then: Makeup, now: Makeup) -> set[str]:
     """The files that the commits between the two touched, if the earlier one is recent."""
     commits, earlier = list(now.recent), (then.commit or "")[:10]
     since = commits[: commits.index(earlier)] if earlier in commits else []
-    touched = {name for commit in since for name in now.recent[commit]}
-    names = sorted(touched - set(now.files), key=code_first)  # Those have their own hashes.
-    shown = names if len(names) <= _FILES else [*names[:_FILES], "other files"]
-    return f", with changes to {listing(shown)}" if names else ""
+    return {name for commit in since for name in now.recent[commit]}
 
 
 def _between(then: Makeup, now: Makeup, known: set[str]) -> Iterator[Change]:
@@ -38,12 +35,20 @@ def _between(then: Makeup, now: Makeup, known: set[str]) -> Iterator[Change]:
     for name, digest in now.files.items():
         if digest != then.files.get(name):
             yield Change(fact=name, before=then.files.get(name), after=digest, is_file=True)
+    committed = _committed(then, now)
+    for name, digest in now.neighbours.items():
+        is_named = name in now.files or name in committed
+        if not is_named and digest != (was := then.neighbours.get(name, digest)):
+            yield Change(fact=name, before=was, after=digest, is_file=True)
     before, after = (
         {"commit": commit_of(each), **each.variables, **(each.packages if other.packages else {})}
         for each, other in ((then, now), (now, then))
     )
-    if files := _committed(then, now):
-        after["commit"] = f"{after['commit']}{files}"
+    if names := sorted(committed - set(now.files), key=code_first):  # Those have their own hashes.
+        shown = names if len(names) <= _FILES else [*names[:_FILES], "other files"]
+        after["commit"] = f"{after['commit']}, with changes to {listing(shown)}"
+    elif now.commit == then.commit and now.dirty > then.dirty:
+        after["commit"] = "the same with uncommitted edits"
     for fact in dict.fromkeys([*after, *before]):
         change = Change(fact=fact, before=before.get(fact), after=after.get(fact))
         if change.before != change.after and str(change) not in known:

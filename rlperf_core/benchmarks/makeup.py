@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice, pairwise, product
 from os.path import relpath
 from pathlib import Path
 
@@ -62,12 +63,30 @@ def module_files(module: str, folder: Path) -> Iterator[Path]:
     return filter(_is_small, candidates)
 
 
+def folders_of(words: Sequence[str], folder: Path) -> list[Path]:
+    """The one that it starts in, and those that it changes to."""
+    found = [folder]
+    for word, target in pairwise(words):
+        with suppress(OSError, RuntimeError):  # No such user, for ~name.
+            if word in ("cd", "pushd") and (at := found[-1] / Path(target).expanduser()).is_dir():
+                found.append(at)
+    return found
+
+
 def _named(words: Sequence[str], folder: Path) -> Iterator[Path]:
-    for before, word in zip(["", *words], words, strict=False):
+    for place, (before, word) in product(folders_of(words, folder), pairwise(["", *words])):
         if before == "-m":
-            yield from module_files(word, folder)
+            yield from module_files(word, place)
         elif not _PYTHON.fullmatch(word):
-            yield from filter(_is_small, {folder / word, folder / word.partition("=")[2]})
+            yield from filter(_is_small, {place / word, place / word.partition("=")[2]})
+
+
+def _neighbours(files: Sequence[Path]) -> Iterator[Path]:
+    """The modules and packages that these scripts could import from their own folders."""
+    for folder in dict.fromkeys(file.parent for file in files if file.suffix == ".py"):
+        yield from sorted(folder.glob("*.py"))
+        for package in sorted(folder.glob("*/__init__.py")):
+            yield from sorted(package.parent.rglob("*.py"))
 
 
 def spelt_out(command: Sequence[str], folder: Path) -> list[str]:
@@ -92,6 +111,11 @@ def interpreter(words: Sequence[str], folder: Path, path: str | None = None) -> 
         if (first := script.readline(500)).startswith("#!"):
             return next(([word] for word in first[2:].split() if _PYTHON.fullmatch(word)), None)
     return None
+
+
+def import_path(python: Sequence[str], folder: Path, environment: Mapping[str, str]) -> list[Path]:
+    answer = _ask([*python, "-c", "import sys; print(*sys.path, sep='\\n')"], folder, environment)
+    return [(folder / line).resolve() for line in answer.splitlines() if line]
 
 
 def digests(files: Iterable[Path], folder: Path) -> dict[str, str]:
@@ -132,6 +156,7 @@ def examine(
     found = Makeup(
         variables={k: v for k, v in environment.items() if _SPEED_VARIABLES.fullmatch(k)}
     )
+    found.neighbours = digests(islice(filter(is_input, _neighbours(files)), _MOST_FILES), folder)
     for place in dict.fromkeys([*(file.parent for file in files[:1]), folder]):
         git = ["git", "--no-optional-locks"]
         if last := _ask([*git, "log", "-1", "--no-show-signature", "--format=%H %s"], place):

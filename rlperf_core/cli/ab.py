@@ -66,7 +66,9 @@ def ab(
     links = link_blocks(Records(place), record)
     output.emit([*short_report(record), *problems, *links], json, record.ab)
     was_interrupted = record.ab and record.ab.stopped == "interrupted"
+    # The configuration's `fail_on` is for runs, where a warning is a loss.
+    is_asked = fail_on or any(each.startswith("fail_on") for each in assignments or ())
     raise typer.Exit(
-        exit_code(record.verdict, fail_on or "fail")
+        exit_code(record.verdict, settings.fail_on if is_asked else "fail")
         or (130 if was_interrupted else 3 if problem else 0)
     )

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rlperf_core import environ
 from rlperf_core.analysis import ab as analysis
 from rlperf_core.analysis.causes import is_contended
+from rlperf_core.benchmarks.checkouts import require_own_code
 from rlperf_core.benchmarks.invocation import invoked
 from rlperf_core.benchmarks.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
 from rlperf_core.config.settings import Duration, Settings, Table
@@ -177,6 +178,7 @@ def compare_commands(
     question: Question, settings: Settings, home: Home, progress: Progress, publish: bool = True
 ) -> tuple[Record, str | None]:
     """The stored record, and why it could not be published."""
+    require_own_code({"A": question.a, "B": question.b}, environ.of_the_user())
     home.prepare()
     records, owner = Records(home), f"`rlperf ab` (pid {os.getpid()}, home {home.root})"
     with machine_lock(

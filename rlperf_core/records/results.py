@@ -134,6 +134,7 @@ class Makeup(Model):
     subject: str = ""
     dirty: bool = False  # Files that git tracks had uncommitted edits.
     files: dict[str, str] = {}  # Hashes of its small inputs, and of those edited files.
+    neighbours: dict[str, str] = {}  # Hashes of the Python files that lie beside its scripts.
     recent: dict[str, list[str]] = {}  # Its last commits, newest first, with some files of each.
     packages: dict[str, str] = {}
     variables: dict[str, str] = {}  # Those that set threads and precision.

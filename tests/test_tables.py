@@ -156,3 +156,11 @@ def test_check_keeps_machines_apart_and_says_how_it_read_the_table(machine):
     assert said.startswith(
         "Newest: row 2, by its 'date'.\nSeries: all rows are one.\nHigher is better: fps."
     )
+
+
+@pytest.mark.parametrize(("heading", "unit"), [("steps_per_s", "s"), ("FPS", "ms")])
+def test_times_in_a_column_named_as_a_rate_are_refused(tmp_path, heading, unit):
+    text = f"run,{heading}\n1,1500 {unit}\n2,1200 {unit}\n"
+    with pytest.raises(UsageError, match=r"row 2.*the name says a rate.*--lower-is-better"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, lower_is_better=[heading])[heading].lower_is_better

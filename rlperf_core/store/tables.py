@@ -278,6 +278,13 @@ class _Reader:
             values, unit = cells.numbers(parsed, mark, "s" if is_timed else stated)
             given = self._hints.direction(column, heading, name)
             is_time = headings.is_time(heading, unit) and given != "higher"
+            is_named_a_rate = headings.is_rate(heading, "") and not cells.is_time_unit(stated)
+            if is_time and is_named_a_rate and not given:
+                raise cells.CellError(
+                    next((at for at, cell in enumerate(parsed) if cell and cell.unit), 0),
+                    f"the name says a rate, but the unit '{unit}' says a time. Mend one of them, "
+                    "or give --higher-is-better or --lower-is-better",
+                )
             for at in (at for at, x in enumerate(values) if is_time and x is not None and x < 0):
                 raise cells.CellError(
                     at, f"a time cannot be {texts[at]}. Empty the cell if the run failed"

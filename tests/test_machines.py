@@ -80,13 +80,13 @@ def test_a_machines_name_stands_for_its_latest_run_and_an_id_wins(machine):
 
 
 def test_only_the_runs_that_a_command_needs_are_opened(machine, monkeypatch):
-    ours = hourly(machine.records, steady(H100, machine="a"))
-    hourly(machine.records, steady(H100, machine="b"))
+    ours = hourly(machine.records, steady(H100, machine="node-a"))
+    hourly(machine.records, steady(H100, machine="node-b"))
     machine.records.rows()
     opened, read = [], Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: opened.append(path) or read(path))
-    assert Records(machine.home).find("a").id == ours[-1].id
-    assert len(history_of(Records(machine.home), "a").runs) == 6
+    assert Records(machine.home).find("node-a").id == ours[-1].id
+    assert len(history_of(Records(machine.home), "node-a").runs) == 6
     assert {path.parent.name for path in opened} == {"mlruns", *(each.id for each in ours)}
 
 

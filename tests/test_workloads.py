@@ -58,7 +58,8 @@ class Recording(TorchDispatchMode):
 
 
 @pytest.mark.slow
-def test_a_tuned_iteration_meets_the_conditions_of_a_cuda_graph():
+def test_a_tuned_iteration_meets_the_conditions_of_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(TunedPpo, "_joined_for_cpu", lambda _: [])  # So it runs a GPU's code.
     learner = TunedPpo(torch.device("cpu"), 8, 4, 1, 2, 1e-3)
 
     def lasting_memory():
@@ -66,17 +67,31 @@ def test_a_tuned_iteration_meets_the_conditions_of_a_cuda_graph():
         lasting = [*learner.parameters, *moments, learner.carts.state, learner.carts.age]
         return [tensor.data_ptr() for tensor in [*lasting, learner.loss]]
 
-    learner.iterate()
+    learner._iteration()
     before, recordings = lasting_memory(), []
     for seed in range(2):
         learner.restart(seed)
         with Recording() as recording:
-            learner.iterate()
+            learner._iteration()
         recordings.append(recording.calls)
     assert recordings[0] == recordings[1]
     assert lasting_memory() == before
     reads_back = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "aten.index.")
     assert [name for name, *_ in recordings[0] if any(word in name for word in reads_back)] == []
+
+
+@pytest.mark.slow
+def test_the_gpus_code_and_the_cpus_learn_the_same_weights(monkeypatch):
+    def trained():
+        learner = TunedPpo(torch.device("cpu"), 32, 32, 1, 2, 1e-3)
+        learner.restart(0)
+        for _ in range(2):
+            learner._iteration()
+        return torch.nn.utils.parameters_to_vector(learner.parameters)
+
+    by_hand = trained()
+    monkeypatch.setattr(TunedPpo, "_joined_for_cpu", lambda _: [])
+    torch.testing.assert_close(trained(), by_hand, rtol=0, atol=2e-5)
 
 
 def test_advantages_stop_at_the_end_of_an_episode():

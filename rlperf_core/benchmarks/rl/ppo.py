@@ -76,7 +76,7 @@ class Tuned(Benchmark):
         return training_labels("ppo", "tuned", self.gpu)
 
     def times_tuned(self) -> int:
-        return 2 if self.gpu is None else 0
+        return 2 if self.gpu is None else 1
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:

@@ -6,6 +6,7 @@ nothing back to the host, and keeps all lasting state in tensors that it updates
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -37,19 +38,23 @@ class TunedPpo:
         self.critic = tanh_network(1, last_gain=0.1).to(device)
         self.parameters = [*self.actor.parameters(), *self.critic.parameters()]
         on_gpu = device.type == "cuda"
-        self._on_cpu = [] if on_gpu else [CpuNetwork(self.actor), CpuNetwork(self.critic)]
+        self._on_cpu = [] if on_gpu else self._joined_for_cpu()
         networks: Sequence[Callable[[Tensor], Tensor]] = self._on_cpu or (self.actor, self.critic)
         self._logits, self._values = networks
-        if not on_gpu:  # As one vector, they cost the optimiser one call and not twelve.
-            joined = nn.utils.parameters_to_vector(self.parameters).detach()
-            nn.utils.vector_to_parameters(joined, self.parameters)
-            self.parameters = [nn.Parameter(joined)]
         self._optimiser = torch.optim.Adam(
             self.parameters, lr=learning_rate, eps=1e-5, fused=True, capturable=on_gpu
         )
         self.carts = CartPoles(envs, device)
         self.loss = torch.zeros((), device=device)
         self._graph = self._capture() if on_gpu else None
+
+    def _joined_for_cpu(self) -> list[CpuNetwork]:
+        """As one vector, the weights cost the optimiser one call and not twelve."""
+        joined = nn.Parameter(nn.utils.parameters_to_vector(self.parameters).detach())
+        nn.utils.vector_to_parameters(joined.detach(), self.parameters)
+        self.parameters, self._gradient = [joined], torch.zeros_like(joined)
+        of_actor, of_critic = self._gradient.chunk(2)
+        return [CpuNetwork(self.actor, of_actor), CpuNetwork(self.critic, of_critic)]
 
     def _capture(self) -> "torch.cuda.CUDAGraph":
         # Lazy initialisation (cuBLAS, Adam's state) must happen first, and on a side stream.
@@ -106,28 +111,32 @@ class TunedPpo:
     def _collect(self) -> Tensor:
         """A row for each step of each cart: what it saw, did and should have expected."""
         carts, count, steps = self.carts, self.carts.state.shape[1], self._steps
-        seen = torch.empty(steps + 1, count, 4, device=self.device)
-        logits, pushes, fell, ended = torch.empty(4, steps, count, device=self.device)
+        states = torch.empty(steps + 1, 4, count, device=self.device)
+        seen = states.mT
         # An action is 1 where its logit beats logistic noise: all draws happen in two calls.
-        noise = torch.rand(steps, count, device=self.device).logit_(1e-7)
+        noise = torch.rand(steps, count, 1, device=self.device).logit_(1e-7)
         fresh = torch.empty(steps, 4, count, device=self.device).uniform_(-0.05, 0.05)
-        for t in range(steps):
-            seen[t] = carts.state.T
-            logits[t] = self._logits(seen[t])[:, 0]
-            pushes[t] = logits[t] > noise[t]
-            fallen, timed_out = carts.advance(pushes[t])
+        happened = []
+        for state, rows, to_beat, starts in zip(states, seen, noise, fresh, strict=False):
+            state.copy_(carts.state)
+            logit = self._logits(rows)
+            push = to_beat.lt_(logit).view(-1)
+            fallen, timed_out = carts.advance(push)
             over = fallen | timed_out
-            fell[t], ended[t] = fallen, over
-            carts.restart(over, fresh[t])
-        seen[steps] = carts.state.T
+            happened.append((logit, push, fallen, over))
+            carts.restart(over, starts)
+        states[steps] = carts.state
+        logits, pushes, fell, ended = (
+            torch.cat(each).view(steps, count) for each in zip(*happened, strict=True)
+        )
 
         values = torch.cat([self._values(rows)[..., 0] for rows in seen.chunk(self._minibatches)])
         # A time-out is no failure: the last state's own value stands in for what would follow.
-        following = torch.where(ended.bool(), values[:-1] * (1 - fell), values[1:])
+        following = torch.where(ended, values[:-1] * ~fell, values[1:])
         advantages = REWARD + GAMMA * following - values[:-1]
-        carry = (1 - ended) * (GAMMA * LAMBDA)
+        by_step, carry = advantages.unbind(), (~ended * (GAMMA * LAMBDA)).unbind()
         for t in reversed(range(steps - 1)):
-            advantages[t].addcmul_(carry[t], advantages[t + 1])
+            by_step[t].addcmul_(carry[t], by_step[t + 1])
         targets = advantages + values[:-1]
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         signs = pushes * 2 - 1
@@ -153,22 +162,21 @@ class TunedPpo:
 
     def _differentiate_on_cpu(self, rows: Tensor) -> Tensor:
         """`loss_of` and its derivative, written out: autograd would add a tenth to the time."""
-        columns = rows.T.contiguous()
-        seen, (sign, old_log_prob, advantage, target) = columns[:4].T, columns[4:]
+        seen, (sign, old_log_prob, advantage, target) = rows[:, :4], rows.numpy().T[4:].copy()
         actor, critic = self._on_cpu
         # One network at a time, while its activations are still in the cache.
-        chance = actor(seen).view(-1).mul_(sign).sigmoid_()
-        ratio = chance / old_log_prob.exp()
+        chance = actor(seen).view(-1).mul_(torch.from_numpy(sign)).sigmoid_().numpy()
+        ratio = chance / np.exp(old_log_prob)
         gain = ratio * advantage
-        kept = torch.minimum(gain, ratio.clamp_(1 - CLIP, 1 + CLIP).mul_(advantage))
-        of_actor = actor.gradients(chance.sub_(1).mul_(sign).mul_(gain).mul_(gain == kept))
-        error = critic(seen).view(-1).sub_(target)
-        parts = (*of_actor, *critic.gradients(2 * error))
-        joined = torch.cat([part.flatten() for part in parts]).div_(len(rows))
-        self.parameters[0].grad = joined.mul_(
-            min(1.0, MAX_GRADIENT_NORM / (float(joined.norm()) + 1e-6))
-        )
-        return (error @ error - kept.sum()) / len(rows)
+        kept = np.minimum(gain, ratio.clip(1 - CLIP, 1 + CLIP) * advantage)
+        actor.gradients(torch.from_numpy((chance - 1) * sign * gain * (gain == kept)))
+        error = critic(seen).numpy()[:, 0] - target
+        critic.gradients(torch.from_numpy(2 * error))
+        summed, count = self._gradient.numpy(), len(error)
+        norm = float(np.linalg.norm(summed)) / count
+        summed *= min(1.0, MAX_GRADIENT_NORM / (norm + 1e-6)) / count
+        self.parameters[0].grad = self._gradient
+        return torch.tensor((error @ error - kept.sum()) / count)
 
 
 def loss_of(logits: Tensor, values: Tensor, rows: Tensor) -> Tensor:

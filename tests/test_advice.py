@@ -77,7 +77,7 @@ def test_advice_picks_the_device_and_the_engine_and_prices_a_million_steps():
 
 @pytest.mark.parametrize(("gain", "envs"), [(1.3, 48), (1.01, 6)])
 def test_a_setting_that_clearly_won_by_turns_is_advised_though_it_then_read_lower(gain, envs):
-    record = run({"atari.envpool_async": 8000})
+    record = run({"atari.envpool_async": 8000, "atari.forloop": 7500})
     figures = record.benchmarks[0].measurements
     usual = figures["atari.envpool_async"]
     usual.settings = {"workers": 2, "envs": 6, "batch": 2}
@@ -87,6 +87,8 @@ def test_a_setting_that_clearly_won_by_turns_is_advised_though_it_then_read_lowe
     figures["atari.envpool_async.best.gain"] = Measurement(value=gain, unit="×")
     [advice] = advise(POLICY.figures(record), 1000, 6000, None)
     assert f"num_envs={envs}," in advice.code
+    assert advice.answer.startswith("EnvPool async, at 8,000 ")
+    assert ("1.30× as fast as the usual ones" in advice.answer) == (gain == 1.3)
 
 
 def test_the_mujoco_section_has_each_curve_its_limit_and_the_fit():

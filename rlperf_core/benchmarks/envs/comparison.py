@@ -56,7 +56,7 @@ class OwnEngines(Engines):
 
     def advice(self, run: Figures, generation: tuple[int, int]) -> Iterator[Advice]:
         for name, ranked in self._ranked(run).items():
-            best, answer = ranked[0], family.the_winner(ranked, _LABELS)
+            best, answer = family.to_advise(ranked[0]), family.the_winner(ranked, _LABELS)
             answer += f" It ran {count(best.measurement.settings['envs'], 'environment')}."
             if str(best.labels["engine"]).startswith("envpool"):
                 answer += " EnvPool has its own version of the task, so check that it suits you."

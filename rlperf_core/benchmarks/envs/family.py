@@ -53,16 +53,26 @@ ENGINES = {
 _CLEAR_GAIN = 1.05
 
 
-def _at_its_best(usual: Figure) -> Figure:
+def _highest(engine: Figure) -> Figure:
+    """Of the same engine's figures. A slow spell of the host only ever lowers one."""
+    return max(reversed(_settings_tried(engine)), key=lambda figure: figure.value)
+
+
+def _settings_tried(engine: Figure) -> list[Figure]:
+    return [each for each in engine.run.of(type(engine.family)) if each.result is engine.result]
+
+
+def to_advise(engine: Figure) -> Figure:
     """A clear gain was timed by turns, so it outweighs two rates that were measured apart."""
-    found = [figure for figure in usual.run.of(type(usual.family)) if figure.result is usual.result]
-    winners = [f for f in found if (gain := f.extra("gain")) and gain.value >= _CLEAR_GAIN]
-    return max(reversed(winners or found), key=lambda figure: figure.value)
+    for figure in _settings_tried(engine):
+        if (gain := figure.extra("gain")) and gain.value >= _CLEAR_GAIN:
+            return figure
+    return _highest(engine)
 
 
 def by_rate(usual: Iterable[Figure]) -> list[Figure]:
     """Each sound engine at its best, the fastest first."""
-    return sorted((_at_its_best(f) for f in usual if f.is_sound), key=lambda figure: -figure.value)
+    return sorted((_highest(f) for f in usual if f.is_sound), key=lambda figure: -figure.value)
 
 
 def the_winner(ranked: Sequence[Figure], labels: Mapping[str, str]) -> str:
@@ -75,6 +85,8 @@ def the_winner(ranked: Sequence[Figure], labels: Mapping[str, str]) -> str:
             if (first.measurement.low or first.value) <= reaches
             else f"reaches {second.value / first.value:.0%} of that."
         )
+    if (advised := to_advise(first)).name != first.name and (gain := advised.extra("gain")):
+        answer += f" The settings below were {gain.value:.2f}× as fast as the usual ones."
     return answer
 
 
@@ -86,7 +98,7 @@ def atari_code(best: Figure) -> str:
 
 
 def row(label: str, usual: Figure) -> tuple[str, ...]:
-    best = _at_its_best(usual)
+    best = to_advise(usual)
     stated, gain = best.measurement, best.extra("gain")
     how = "workers {workers}, envs {envs}, batch {batch}"
     return (
@@ -145,7 +157,8 @@ class AtariEngines(Engines):
     def advice(self, run: Figures, generation: tuple[int, int]) -> Iterator[Advice]:
         if (ranked := self._ranked(run)) and "batch" in ranked[0].measurement.settings:
             answer = the_winner(ranked, {name: each[0] for name, each in ENGINES.items()})
-            yield Advice(question="Which Atari engine?", answer=answer, code=atari_code(ranked[0]))
+            code = atari_code(to_advise(ranked[0]))
+            yield Advice(question="Which Atari engine?", answer=answer, code=code)
 
     def step_rates(self, run: Figures) -> Mapping[str, float]:
         frames = max((figure.value for figure in self._ranked(run)), default=0)

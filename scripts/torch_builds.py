@@ -1,6 +1,7 @@
 """Which torch this machine can run: its own, or one of those that pip's sources offer."""
 
 import json
+import platform
 import re
 import shutil
 import subprocess
@@ -16,6 +17,8 @@ OLDEST = (2, 7)
 _DRIVERS = {13: 580, 12: 525, 11: 450}
 # The CUDA of a build with no +cuXYZ in its version, from this torch on.
 _DEFAULT_CUDA = (((2, 11), (13, 0)), ((2, 8), (12, 8)), ((2, 7), (12, 6)))
+# Before this release, such builds for Arm had no CUDA. It also dropped Volta from CUDA 12.8's.
+_CUDA_ON_ARM = _WITHOUT_VOLTA = (2, 11)
 # Where images keep a Python that a login shell does not have on its PATH.
 _IMAGE_PYTHONS = ("python3", "python", "/opt/conda/bin/python", "/venv/main/bin/python")
 _DESCRIBE = """import importlib.metadata as m, json, sys
@@ -88,6 +91,8 @@ def offered(pip: Sequence[str], environment: Mapping[str, str]) -> list[str]:
 def _cuda(version: str) -> Version | None:
     if tag := re.search(r"\+cu(\d+)(\d)", version):
         return int(tag[1]), int(tag[2])
+    if platform.machine() == "aarch64" and release(version) < _CUDA_ON_ARM:
+        return None
     defaults = (cuda for since, cuda in _DEFAULT_CUDA if release(version) >= since)
     return None if "+" in version else next(defaults, None)
 
@@ -98,7 +103,9 @@ def _runs_on(version: str, gpus: Gpus) -> bool:
     if gpus.driver and gpus.driver < _DRIVERS.get(cuda[0], 10**6):
         return False
     # Blackwell came with CUDA 12.8, and those builds dropped Pascal. CUDA 13 dropped Volta.
-    oldest = 7.5 if cuda >= (13, 0) else 7.0 if cuda >= (12, 8) else 0
+    oldest = 0.0
+    if cuda >= (12, 8):
+        oldest = 7.5 if cuda >= (13, 0) or release(version) >= _WITHOUT_VOLTA else 7.0
     return all(each >= oldest and (each < 10 or cuda >= (12, 8)) for each in gpus.capabilities)
 
 
@@ -109,7 +116,7 @@ def choose(versions: Sequence[str], tested: str, gpus: Gpus | None) -> str | Non
         usable = [each for each in usable if _runs_on(each, gpus)]
     else:
         on_cpu = [each for each in usable if each.endswith("+cpu")]
-        usable = on_cpu or [each for each in usable if _cuda(each)]
+        usable = on_cpu or [each for each in usable if _cuda(each) or "+" not in each]
     usable.sort(key=lambda each: (release(each), _cuda(each) or ()))
     earlier = [each for each in usable if release(each) <= release(tested)]
     return earlier[-1] if earlier else next(iter(usable), None)

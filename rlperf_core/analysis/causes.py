@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rlperf_core.analysis.wording import listing
 from rlperf_core.analysis.workload_changes import commit_of
-from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.results import Conditions
 from rlperf_core.records.run import Cause, Record
@@ -26,6 +26,7 @@ TOPICS = {
     "disk": "disk|file system",
     "torch": "torch",
 }
+LOWERED = 0.95  # A power limit under this share of another is a lower one.
 TELL_THE_PROVIDER = "This is a virtual machine: send this report to the provider, or rent another."
 
 
@@ -64,6 +65,17 @@ def hands_on(hardware: Hardware, action: str) -> str:
     if hardware.is_guest:
         return TELL_THE_PROVIDER
     return f"{action} If the machine is rented, send the host this report."
+
+
+def restore_power_limit(gpu: Gpu, watts: float) -> str:
+    """The remedy for a lowered limit, which depends on who has lowered it."""
+    if (gpu.power_limit_w or 0) < LOWERED * (gpu.requested_power_limit_w or 0):
+        return (
+            f"nvidia-smi already asks for {gpu.requested_power_limit_w:.0f} W, so the limit comes "
+            "from the server. Check the power capping in its BMC and its power supplies, or ask "
+            "the host to."
+        )
+    return f"Restore it with nvidia-smi -i {gpu.index} -pl {watts:.0f}, or ask the host to."
 
 
 def is_contended(conditions: Conditions, cpus: int) -> bool:
@@ -123,9 +135,9 @@ def gpu_throttling(case: Case) -> Iterator[Suspicion]:
         action = hands_on(hardware, "Check the fans, the dust and the airflow.")
         evidence = f"the GPU slowed itself{heat}{clock}"
         yield Suspicion(0.9, "thermal", "thermal throttling", evidence, action)
-    elif usual and gpu.power_limit_w and gpu.power_limit_w < 0.95 * usual:
+    elif usual and gpu.power_limit_w and gpu.power_limit_w < LOWERED * usual:
         evidence = f"the limit is {gpu.power_limit_w:.0f} W, not {usual:.0f} W{clock}"
-        action = f"Restore it with nvidia-smi -i {gpu.index} -pl {usual:.0f}."
+        action = restore_power_limit(gpu, usual)
         strength = 0.9 if "power cap" in now.throttles else 0.5
         yield Suspicion(strength, "power_limit", "a lowered power limit", evidence, action)
     elif set(now.throttles) - {"power cap"} or (now.throttles and slower):

@@ -41,8 +41,7 @@ def machine_findings(run: Figures, history: History, lost: Collection[str]) -> I
 def machine_notes(record: Record) -> Iterator[str]:
     latest = {each.gpu: each for each in reversed(_examinations(record))}
     cards = [latest[number] for number in sorted(latest)]
-    for each in cards:
-        yield from each.notes
+    yield from dict.fromkeys(note for each in cards for note in each.notes)
     yield from not_checked(cards)
 
 

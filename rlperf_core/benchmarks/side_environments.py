@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 from rlperf_core.errors import RlperfError, UsageError, suggest
+from rlperf_core.records.hardware import Gpu
 
 _REQUIREMENTS = {
     "sample-factory": (
@@ -19,6 +20,7 @@ _REQUIREMENTS = {
     ),
     "mujoco-warp": ("mujoco-warp==4.2.0", "warp-lang==1.20.1"),
 }
+_WARP_DRIVER, _WARP_CAPABILITY = 580, 7.5  # As that release of warp-lang states them.
 _READY = "rlperf-ready"
 
 
@@ -32,6 +34,20 @@ def packages(environments: Path, name: str) -> Path | None:
     """Its folder of packages, for one that only adds to rlperf's own."""
     found = (environments / name).glob("lib/python*/site-packages")
     return next(found, None) if interpreter(environments, name) else None
+
+
+def why_unusable(name: str, gpu: Gpu) -> str | None:
+    """Why the pinned packages cannot run on this card. It is None if they can, or if unknown."""
+    if name != "mujoco-warp":
+        return None
+    if gpu.capability and float(gpu.capability) < _WARP_CAPABILITY:
+        return (
+            f"Warp needs a Turing card or later (compute capability {_WARP_CAPABILITY}), and "
+            f"gpu{gpu.index} has {gpu.capability}"
+        )
+    if gpu.driver and int(gpu.driver.partition(".")[0]) < _WARP_DRIVER:
+        return f"Warp needs driver {_WARP_DRIVER} or later, and this machine has {gpu.driver}"
+    return None
 
 
 def set_up(environments: Path, name: str) -> Path:

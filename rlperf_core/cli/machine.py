@@ -122,6 +122,11 @@ def setup(
     home: o.HomeOption = None,
 ) -> None:
     """Install a workload that needs an environment of its own."""
-    from rlperf_core.benchmarks.side_environments import set_up
+    from rlperf_core.benchmarks.side_environments import set_up, why_unusable
+    from rlperf_core.hardware.discovery import discover
 
-    typer.echo(f"{name} is ready in {set_up(Home.locate(home).environments, name)}.")
+    place = Home.locate(home)
+    gpus = discover(place.root).visible_gpus
+    if gpus and (reason := why_unusable(name, gpus[0])):
+        typer.echo(f"Runs on this machine will skip {name} on the GPU: {reason}.")
+    typer.echo(f"{name} is ready in {set_up(place.environments, name)}.")

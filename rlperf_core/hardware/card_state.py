@@ -43,6 +43,8 @@ class _Card:
 def _memory(card: _Card) -> State:
     _, rows, pending, failed = card.ask("RemappedRows") or (None,) * 4
     pages = [card.ask("RetiredPages", cause) for cause in (0, 1)]
+    sram = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    has_sram = card.ask("SramEccErrorStatus", byref(sram)) is not None
     return {
         "corrected": card.ask("TotalEccErrors", 0, pynvml.NVML_VOLATILE_ECC),
         "uncorrected": card.ask("TotalEccErrors", 1, pynvml.NVML_VOLATILE_ECC),
@@ -51,7 +53,21 @@ def _memory(card: _Card) -> State:
         "remap_failed": failed and True,
         "retired_pages": None if None in pages else sum(map(len, pages)),
         "retirement_pending": card.ask("RetiredPagesPendingStatus") and True,
+        "sram_threshold_exceeded": bool(sram.bThresholdExceeded) if has_sram else None,
+        "unrepairable": card.ask("UnrepairableMemoryFlag_v1") and True,
     }
+
+
+def _recovery_action(card: _Card) -> int | None:
+    if action := card.fields([(pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, 0)]):
+        return action[0]
+    # Older drivers have a flag for each of two actions.
+    flags = {
+        pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET: pynvml.NVML_FI_DEV_RESET_STATUS,
+        pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET: pynvml.NVML_FI_DEV_DRAIN_AND_RESET_STATUS,
+    }
+    asked = [code * on for code, field in flags.items() for on in card.fields([(field, 0)])]
+    return max(asked, default=None)
 
 
 def _nvlinks(card: _Card) -> State:
@@ -102,11 +118,12 @@ def _lasting_slowdowns(handles: Sequence[Any]) -> list[int | None]:
 def read_states(handles: Sequence[Any]) -> list[tuple[State, pynvml.NVMLError | None]]:
     found = []
     for card, slowdowns in zip(map(_Card, handles), _lasting_slowdowns(handles), strict=True):
-        action = card.fields([(pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, 0)])
+        millijoules = card.ask("TotalEnergyConsumption")
         state = {
             **_memory(card),
             **_nvlinks(card),
-            "recovery_action": action[0] if action else None,
+            "recovery_action": _recovery_action(card),
+            "energy_j": millijoules and millijoules / 1000,
             "fabric": _fabric(card),
             "replays": card.ask("PcieReplayCounter"),
             "slowdowns": slowdowns,

@@ -15,6 +15,13 @@ def boot_id() -> str | None:
     return Sysroot().text("proc/sys/kernel/random/boot_id")
 
 
+def _driver_minutes(log: xids.KernelLog | None) -> float | None:
+    if log and log.loaded_minutes_ago is not None:
+        return log.loaded_minutes_ago
+    uptime = Sysroot().text("proc/uptime")
+    return round(float(uptime.split()[0]) / 60, 1) if uptime else None
+
+
 def read_cards(home: Path, seconds: float) -> tuple[Hardware, list[CardState]]:
     readout = ask_driver(seconds, "--state")
     hardware = discover(home, readout=readout)
@@ -26,8 +33,10 @@ def read_cards(home: Path, seconds: float) -> tuple[Hardware, list[CardState]]:
             uuid=gpu.uuid,
             at=datetime.now(UTC),
             boot=boot_id(),
+            driver_minutes=_driver_minutes(logged),
             problem=card["refusal"] and unreachable(gpu.index, card["refusal"]),
-            xids=None if logged is None or not gpu.bus_id else logged.get(gpu.bus_id, []),
+            xids=None if logged is None or not gpu.bus_id else logged.cards.get(gpu.bus_id, []),
+            switch_xids=logged.switches if logged else [],
             **card.get("state", {}),
         )
         for gpu, card in zip(hardware.gpus, readout.get("cards", []), strict=True)
@@ -37,9 +46,15 @@ def read_cards(home: Path, seconds: float) -> tuple[Hardware, list[CardState]]:
 
 def unlisted(hardware: Hardware) -> dict[str, bool]:
     """The NVIDIA cards that the driver does not show this process, and whether each has fallen."""
-    logs = (xids.logged() or {}) if hardware.gpus else {}
-    fallen = {bus for bus, events in logs.items() if any(x.code == xids.FALLEN_OFF for x in events)}
-    others = {*pcie.nvidia_bus_ids(Sysroot()), *fallen} - {gpu.bus_id for gpu in hardware.gpus}
+    log = xids.logged() if hardware.gpus else None
+    falls = {
+        bus: xid
+        for bus, events in (log.cards if log else {}).items()
+        for xid in events
+        if xid.code == xids.FALLEN_OFF
+    }
+    fallen = {bus for bus, xid in falls.items() if not xid.before_reload}
+    others = {*pcie.nvidia_bus_ids(Sysroot()), *falls} - {gpu.bus_id for gpu in hardware.gpus}
     return {bus: bus in fallen or has_left_the_bus(bus) for bus in sorted(filter(None, others))}
 
 

@@ -79,10 +79,15 @@ def _facts(handle: Any) -> Facts:
         "sm_max_mhz": ask("DeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
         "memory_max_mhz": ask("DeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_MEM),
         "power_limit_w": watts(ask("DeviceGetEnforcedPowerLimit", handle)),
+        "requested_power_limit_w": watts(ask("DeviceGetPowerManagementLimit", handle)),
         "default_power_limit_w": watts(ask("DeviceGetPowerManagementDefaultLimit", handle)),
         "exclusive": None if mode is None else mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         "in_guest": None if virtualization is None else virtualization in _IN_A_GUEST,
-        "pcie": {"current": link_of(handle), "max": link_of(handle, "Max")},
+        "pcie": {
+            "current": link_of(handle),
+            "max": link_of(handle, "Max"),
+            "card_gen": ask("DeviceGetGpuMaxPcieLinkGeneration", handle) or None,
+        },
     }
 
 

@@ -5,6 +5,8 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import pynvml
@@ -13,15 +15,40 @@ from rlperf_core.hardware.nvml import ask
 from rlperf_core.records.health import Xid
 
 _LOOK_BACK_MINUTES, FALLEN_OFF, _MOST_EVENTS = 120, 79, 100
+_RECORD = re.compile(r"\d+,\d+,(?P<microseconds>\d+),[^;]*;\s*(?P<text>.*)")
 _ADDRESS = r"(?:(?P<domain>[0-9a-f]{4,8}):)?(?P<slot>[0-9a-f]{2}:[0-9a-f]{2})"
-_RECORD = r"^\d+,\d+,(?P<microseconds>\d+),[^;]*;\s*NVRM: "
-_EVENTS = [
-    re.compile(_RECORD + text, re.IGNORECASE)
-    for text in (
-        rf"Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<code>\d+)",
-        rf"(?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.*fallen off the bus",
-    )
+_CARD_EVENTS = [
+    re.compile(rf"(?i)NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<code>\d+)"),
+    re.compile(rf"(?i)NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.*fallen off the bus"),
 ]
+_NVLINK_SEVERITY = re.compile(r"\s(Fatal|Nonfatal)\s+(?:XC\s?\d|i\d|Link\b)")
+# An SXid's further lines, which hold its data, state no severity.
+_SWITCH_EVENT = re.compile(r"\S*\s*SXid \([^)]*\): (?P<code>\d+), (?P<severity>Fatal|Non-fatal)")
+_DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
+
+
+@dataclass
+class KernelLog:
+    """What the driver has logged in the last two hours."""
+
+    cards: dict[str, list[Xid]] = field(default_factory=dict)  # By bus id.
+    switches: list[Xid] = field(default_factory=list)
+    loaded_minutes_ago: float | None = None
+
+    def add(self, text: str, minutes: float) -> None:
+        if text.startswith(_DRIVER_LOADED):
+            self.loaded_minutes_ago = minutes
+            for xid in chain(self.switches, *self.cards.values()):
+                xid.before_reload = True
+        elif match := _SWITCH_EVENT.match(text):
+            fatal = match["severity"] == "Fatal"
+            self.switches.append(Xid(code=int(match["code"]), minutes_ago=minutes, fatal=fatal))
+        elif match := next(filter(None, (event.match(text) for event in _CARD_EVENTS)), None):
+            xid = Xid(code=int(match.groupdict().get("code") or FALLEN_OFF), minutes_ago=minutes)
+            if stated := _NVLINK_SEVERITY.search(text):
+                xid.fatal = stated[1] == "Fatal"
+            bus_id = f"{int(match['domain'] or '0', 16):04x}:{match['slot'].lower()}.0"
+            self.cards.setdefault(bus_id, []).append(xid)
 
 
 def _kernel_log() -> list[str] | None:
@@ -47,18 +74,16 @@ def _kernel_log() -> list[str] | None:
     return text.decode(errors="replace").splitlines()
 
 
-def logged() -> dict[str, list[Xid]] | None:
-    """The recent ones, by bus id. None where this process may not read the log."""
+def logged() -> KernelLog | None:
+    """None where this process may not read the log."""
     if (lines := _kernel_log()) is None:
         return None
-    found: dict[str, list[Xid]] = {}
-    for match in filter(None, (event.match(line) for line in lines for event in _EVENTS)):
-        minutes = max(0.0, time.monotonic() - int(match["microseconds"]) / 1e6) / 60
+    log = KernelLog()
+    for record in filter(None, map(_RECORD.match, lines)):
+        minutes = max(0.0, time.monotonic() - int(record["microseconds"]) / 1e6) / 60
         if minutes <= _LOOK_BACK_MINUTES:
-            bus_id = f"{int(match['domain'] or '0', 16):04x}:{match['slot'].lower()}.0"
-            code = int(match.groupdict().get("code") or FALLEN_OFF)
-            found.setdefault(bus_id, []).append(Xid(code=code, minutes_ago=round(minutes, 1)))
-    return found
+            log.add(record["text"], round(minutes, 3))
+    return log
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import faulthandler
 import os
 import pkgutil
 import random
+import re
 import resource
 import shutil
 import signal
@@ -21,6 +22,11 @@ from rlperf_core.hardware.telemetry import SAMPLING_BEGINS
 from rlperf_core.harness.benchmark import Benchmark, BenchmarkError, Context, HardwareFault
 from rlperf_core.harness.meter import Meter
 from rlperf_core.records.results import BenchmarkResult, Failure, FailureKind
+
+# NCCL's first line gives only the class of an error. What happened follows this one.
+_NCCL_DETAIL = re.compile(r"^Last error:\s*(\S.*)", re.MULTILINE)
+_SHARED_MEMORY = re.compile(r"/dev/shm|shared memory")
+_SMALL_SHM = "/dev/shm is full or too small. Raise it (docker --shm-size=2g)"
 
 
 class Job(BaseModel):
@@ -56,6 +62,10 @@ def describe(error: BaseException) -> Failure:
     kind = _kind(error)
     if isinstance(error, ValidationError) and error.errors()[0]["type"] == "finite_number":
         kind, message = "incorrect", "it produced NaN or infinity"
+    if detail := _NCCL_DETAIL.search(str(error)):
+        message += f": {detail[1][:300].strip().rstrip('.')}"
+        if _SHARED_MEMORY.search(str(error)):
+            kind, message = "device", f"{message}. {_SMALL_SHM}"
     if kind == "library":
         message += ". `rlperf doctor` says how to mend it"
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
@@ -74,7 +84,7 @@ def _full_file_system() -> str:
     """The error names no path when it is a semaphore or shared memory that found no room."""
     with suppress(OSError):
         if shutil.disk_usage("/dev/shm").free < 2**20:
-            return "/dev/shm is full. Raise it (docker --shm-size)"
+            return _SMALL_SHM
     return "Free some space in the home, or pick another with --home"
 
 

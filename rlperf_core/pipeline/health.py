@@ -10,7 +10,7 @@ from rlperf_core.analysis.causes import hands_on
 from rlperf_core.analysis.wording import count
 from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards, unlisted
 from rlperf_core.home import Home
-from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.hardware import OLDEST_HOST_GEN, Gpu, Hardware
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.run import Cause, Finding, RunVerdict
 from rlperf_core.records.summary import cards_of
@@ -57,6 +57,7 @@ def check_health(home: Home) -> Health:
             f"The bus has {count(hidden, 'more NVIDIA GPU')} that the driver does not show here, "
             "as is usual in a container or a job. Those were not checked."
         )
+    notes += _slow_hosts(wanted)
     findings += [finding for card in cards for finding in card.findings]
     findings.sort(key=lambda finding: finding.severity != "fail")
     lost = {state.index for state in states if state.problem}
@@ -65,7 +66,7 @@ def check_health(home: Home) -> Health:
         errors.append(hardware.gpu_error or "No NVIDIA GPU is visible, so nothing was checked.")
     try:
         _remember(home, hardware, roll)
-        readings.keep_readings(home, [card.state for card in cards], earlier)
+        readings.keep_readings(home, [card.state for card in cards])
     except OSError as error:
         notes.append(
             f"This reading was not stored in {home.root} ({error.strerror}), so the next one will "
@@ -77,9 +78,20 @@ def check_health(home: Home) -> Health:
         reason=_reason(verdict, findings, errors, cards),
         findings=findings,
         errors=errors,
-        notes=[*(note for card in cards for note in card.notes), *notes],
+        notes=[*dict.fromkeys(note for card in cards for note in card.notes), *notes],
         cards=cards,
     )
+
+
+def _slow_hosts(gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Only a note: cards that do not copy over PCIe, such as a GB10, report such links too."""
+    for gpu in gpus:
+        both, own = gpu.pcie.max, gpu.pcie.card_gen
+        if both and own and both.gen < OLDEST_HOST_GEN <= own:
+            yield (
+                f"gpu{gpu.index} can do PCIe Gen{own}, but its host allows only Gen{both.gen}. "
+                "`rlperf run --profile quick` shows whether that slows its copies."
+            )
 
 
 def _is_gone(bus_id: str, hardware: Hardware) -> bool:

@@ -68,7 +68,7 @@ def read_health(run: Run, runner: Runner) -> None:
     states = [_state_of(gpu, found) for gpu in run.record.hardware.gpus if gpu.index in used]
     earlier = readings.last_readings(home, states)
     with suppress(OSError):  # Saving the record says what is wrong with the home.
-        readings.keep_readings(home, states, earlier)
+        readings.keep_readings(home, states)
     if checkup.start:
         checkup.end = states
     else:

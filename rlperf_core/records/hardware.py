@@ -5,6 +5,7 @@ from pydantic import Field
 from rlperf_core.records.base import Model
 
 _LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
+OLDEST_HOST_GEN = 3  # A GPU host that gives an older PCIe generation is stuck or set wrongly.
 
 
 class Cpu(Model):
@@ -90,7 +91,8 @@ class Link(Model):
 class Pcie(Model):
     current: Link | None = None  # Idle links drop to Gen1, so this says little about health.
     under_load: Link | None = None
-    max: Link | None = None
+    max: Link | None = None  # The best that the card and its host allow together.
+    card_gen: int | None = None  # The card's own best generation, in any host.
     slot: Link | None = None
     bridge: Link | None = None  # The narrowest hop between the slot and the CPU.
     bridge_lanes: int | None = None  # How many both ends of that hop have.
@@ -125,7 +127,8 @@ class Gpu(Model):
     capability: str | None = None
     sm_max_mhz: int | None = None
     memory_max_mhz: int | None = None
-    power_limit_w: float | None = None
+    power_limit_w: float | None = None  # The lowest of all that limit it.
+    requested_power_limit_w: float | None = None  # The one that nvidia-smi -pl sets.
     default_power_limit_w: float | None = None
     numa_node: int | None = None
     exclusive: bool | None = None  # Its compute mode admits one process at a time.

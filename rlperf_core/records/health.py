@@ -11,13 +11,17 @@ SLOWDOWNS = {
     "warm": 0x20,
     "hot": 0x40,
     "brake": 0x80,
-    "other": 0x110,  # Sync boost, or a display's clock.
+    # Sync boost, a display's clock, the board's limit, reliability, and any that drivers add.
+    "other": 2**64 - 0x100 + 0x10,
 }
+NEED_A_RESET = (1, 2, 4, 6, 7)  # NVML's recovery actions that a reset or a reboot satisfies.
 
 
 class Xid(Model):
     code: int
     minutes_ago: float | None = None  # None for one that NVML announced during the run.
+    fatal: bool | None = None  # None unless its line in the kernel's log says.
+    before_reload: bool = False  # The driver has been loaded afresh since.
 
 
 class Fabric(Model):
@@ -31,6 +35,9 @@ class CardState(Model):
     uuid: str | None = None
     at: When
     boot: str | None = None  # Counters start again with each.
+    driver_minutes: float | None = None  # Since the boot, or the driver's loading if that is later.
+    reset_after: When | None = None  # The last reading before a reset that has been noticed.
+    energy_j: float | None = None  # Used since the card was last started.
     problem: str | None = None  # It is lost, or needs a reset.
     corrected: int | None = None
     uncorrected: int | None = None
@@ -39,8 +46,11 @@ class CardState(Model):
     remap_failed: bool | None = None
     retired_pages: int | None = None
     retirement_pending: bool | None = None
+    sram_threshold_exceeded: bool | None = None
+    unrepairable: bool | None = None
     recovery_action: int | None = None
     xids: list[Xid] | None = None  # From the kernel's log.
+    switch_xids: list[Xid] = []  # The SXids of the machine's NVSwitches, likewise.
     announced: list[int] = []  # Xids that NVML gave during a run.
     nvlinks: int | None = None
     nvlinks_up: int | None = None
@@ -52,6 +62,26 @@ class CardState(Model):
     replays: int | None = None
     slowdowns: int | None = None  # The reasons that every one of several readings gave.
     temperature_c: float | None = None
+
+    def continue_from(self, earlier: "CardState") -> None:
+        """Carry over what an earlier reading of this card, since the same boot, knows."""
+        self.most_nvlinks_up = max(earlier.most_nvlinks_up or 0, earlier.nvlinks_up or 0) or None
+        self.reset_after = earlier.at if self._was_reset_since(earlier) else earlier.reset_after
+
+    def _was_reset_since(self, earlier: "CardState") -> bool:
+        """A reset writes nothing to the kernel's log. It shows in the values that it clears."""
+        if self.problem:
+            return False
+        counters = [
+            (earlier.energy_j, self.energy_j),
+            (earlier.replays, self.replays),
+            (earlier.corrected, self.corrected),
+            (earlier.uncorrected, self.uncorrected),
+        ]
+        has_fallen = any(then and now is not None and now < then for then, now in counters)
+        was_asked_for = earlier.recovery_action in NEED_A_RESET and self.recovery_action == 0
+        was_remapped = earlier.remap_pending and self.remap_pending is False
+        return bool(has_fallen or was_asked_for or was_remapped or earlier.problem)
 
 
 class Checkup(Model):

@@ -21,21 +21,22 @@ class Roll(BaseModel):
 
 
 def last_readings(home: Home, states: Sequence[CardState]) -> list[CardState]:
+    """The stored readings of these cards. Each state takes over what its card's reading knows."""
     found = []
-    for uuid in filter(None, (state.uuid for state in states)):
+    for state in states:
+        if not state.uuid:
+            continue
         with suppress(OSError, ValueError):
-            found.append(CardState.model_validate_json(home.note(_TOPIC, uuid).read_bytes()))
+            found.append(CardState.model_validate_json(home.note(_TOPIC, state.uuid).read_bytes()))
+            if found[-1].boot == state.boot:
+                state.continue_from(found[-1])
     return found
 
 
-def keep_readings(home: Home, states: Sequence[CardState], earlier: Sequence[CardState]) -> None:
+def keep_readings(home: Home, states: Sequence[CardState]) -> None:
     """Raises OSError where the home takes no writes."""
     for state in states:
-        same = [old for old in earlier if (old.uuid, old.boot) == (state.uuid, state.boot)]
-        counts = [state.nvlinks_up, *(old.most_nvlinks_up for old in same)]
-        state.most_nvlinks_up = max(filter(None, counts), default=None)
-    for state in states:
-        if state.uuid and not state.problem:
+        if state.uuid:
             write_atomically(home.note(_TOPIC, state.uuid), state.model_dump_json())
 
 

@@ -4,16 +4,19 @@ import math
 import re
 from collections.abc import Iterator
 
-from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Remark, Subject, Unchecked
+from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Note, Remark, Subject, Unchecked
 from rlperf_core.analysis.wording import listing
 
 # NVML calls a link with no bridge on it "down" too. Only the name tells which cards take one.
 _TAKES_BRIDGES = re.compile(r"PCIE|NVL\b|RTX|Quadro|\bA[34]0\b", re.IGNORECASE)
 _ON_A_BOARD = re.compile(r"SXM|HBM3|\b(H20|H200|G?B[23]00)\b")
 _LINKS_IN_A_BRIDGE = 4
+_LINKS_IN_AN_H200_BRIDGE = 6  # Its bridge shares 18 links among up to three other cards.
+_WHOLE_BOARD = 8  # Cards.
 _CRC_ERRORS_A_SECOND, _WORST_ERROR_RATIO = 100, 1e-12
 _GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 _FABRIC_IN_PROGRESS, _FABRIC_READY = 2, 3
+_REGISTRATION_MINUTES = 10  # After this long, a registration that is in progress is stuck.
 # Two bits for each, in which 1 is true and 2 is false.
 _FABRIC_TROUBLES = {0: "degraded bandwidth", 2: "a route in recovery", 4: "an unhealthy route"}
 _FABRIC_TROUBLES |= {6: "an access timeout"}
@@ -25,34 +28,44 @@ FABRIC_MANAGER = (
 )
 
 
-def _should_be_up(card: Subject, links: int, up: int) -> str | None:
+def _should_be_up(card: Subject, up: int) -> str | None:
     """Why the links that are down are not simply unconnected."""
     name = card.gpu.name or ""
-    if (before := card.earlier and card.earlier.most_nvlinks_up) and before > up:
+    if (before := card.now.most_nvlinks_up) and before > up:
         return f"{before} were up earlier"
     if _TAKES_BRIDGES.search(name):
-        return "a bridge has four" if up % _LINKS_IN_A_BRIDGE else None
-    if up:
-        # A guest with part of a board has dead ends where the other guests' cards are.
-        is_part = card.gpu.in_guest and card.now.nvlinks_to_switch is False
-        return None if is_part and len(card.hardware.gpus) < 8 else "all should be up"
+        step = _LINKS_IN_AN_H200_BRIDGE if "H200" in name else _LINKS_IN_A_BRIDGE
+        return f"a bridge joins them {step} at a time" if up % step else None
     models = {gpu.index: gpu.name for gpu in card.hardware.gpus}
     alike = [other for other in card.neighbours if models.get(other.index) == card.gpu.name]
-    if any(other.nvlinks_up for other in alike):
+    most = max((other.nvlinks_up or 0 for other in alike), default=0)
+    if card.hardware.is_guest:
+        # The host decides how many a guest gets. Where cards are joined directly, those of one
+        # guest have different numbers of dead ends, which lead to other guests' cards.
+        may_differ = up and card.now.nvlinks_to_switch is False and len(models) < _WHOLE_BOARD
+        return f"a sibling has {most} up" if most > up and not may_differ else None
+    if up:
+        return "all should be up"
+    if most:
         return "its siblings' are up"
     return "its board connects them" if alike and _ON_A_BOARD.search(name) else None
 
 
 def nvlink_state(card: Subject) -> Iterator[Remark]:
-    links, up = card.now.nvlinks, card.now.nvlinks_up or 0
+    links, up = card.now.nvlinks or 0, card.now.nvlinks_up or 0
     if any(gpu.partitioned for gpu in card.hardware.gpus):
         yield Unchecked("MIG switches NVLink off")
-    elif links and up < links and (why := _should_be_up(card, links, up)):
+    elif up < links and (why := _should_be_up(card, up)):
         evidence = f"{links - up} of {links} are down, and {why}"
         action = card.reset("If they stay down, have the card, its bridge or its board serviced.")
         yield card.finding("fail", "nvlink_down", "NVLinks that are down", evidence, action)
     elif not up:
         yield _NO_NVLINK
+    elif up < links and card.hardware.is_guest:
+        yield Note(
+            f"Cards of this virtual machine have {up} of their {links} NVLinks up. A host may give "
+            "a guest only some of them, so that is no fault."
+        )
 
 
 def nvlink_errors(card: Subject) -> Iterator[Remark]:
@@ -78,13 +91,26 @@ def nvlink_errors(card: Subject) -> Iterator[Remark]:
         yield _NO_EARLIER
 
 
+def _has_just_started(card: Subject) -> bool:
+    now = card.now
+    since_reset = (now.at - now.reset_after).total_seconds() / 60 if now.reset_after else math.inf
+    return min(now.driver_minutes or 0, since_reset) < _REGISTRATION_MINUTES
+
+
 def fabric(card: Subject) -> Iterator[Remark]:
     info, title = card.now.fabric, "no working NVLink fabric"
     if not info or not info.state:
         yield Unchecked("the card is on no fabric")
     elif info.state == _FABRIC_IN_PROGRESS:
-        action = f"Check again in a minute. If it stays so: {FABRIC_MANAGER}"
-        yield card.finding("warn", "fabric", title, "its registration is in progress", action)
+        if _has_just_started(card):
+            action = f"Check again in a few minutes. If it stays so: {FABRIC_MANAGER}"
+            yield card.finding("warn", "fabric", title, "its registration is in progress", action)
+        else:
+            evidence = (
+                "its registration with the fabric manager is still in progress, over "
+                f"{_REGISTRATION_MINUTES} minutes after the driver started"
+            )
+            yield card.finding("fail", "fabric", title, evidence, FABRIC_MANAGER)
     elif info.state != _FABRIC_READY or info.status:
         how = f"failed with status {info.status}" if info.state == _FABRIC_READY else "never began"
         evidence = f"its registration with the fabric manager {how}"

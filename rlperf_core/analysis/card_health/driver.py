@@ -1,10 +1,8 @@
-"""What the driver has reported of a card, and what it asks for."""
+"""Whether the driver reaches a card, and what it asks to be done with it."""
 
 from collections.abc import Iterator
 
-from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Note, Remark, Subject, Unchecked
-from rlperf_core.analysis.wording import listing
-from rlperf_core.records.health import Xid
+from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Remark, Subject
 from rlperf_core.records.run import Cause, Finding, Severity
 
 _ACTIONS: dict[int, tuple[Severity, str]] = {
@@ -17,28 +15,6 @@ _ACTIONS: dict[int, tuple[Severity, str]] = {
     7: ("fail", "a reboot"),
 }
 _REBOOTS = (2, 7)
-_GRAVE = {
-    46: "it stopped processing",
-    48: "a double-bit memory error",
-    62: "its microcontroller halted",
-    64: "a bad row or page could not be taken out of use",
-    74: "an NVLink error",
-    79: "it fell off the bus",
-    95: "an uncontained memory error",
-    109: "a context switch timed out",
-    110: "a security fault",
-    119: "its firmware did not answer",
-    120: "a firmware error",
-    136: "link training failed",
-    140: "an unrecovered memory error",
-    143: "it failed to initialise",
-    155: "an NVLink error",
-    156: "a resource was retired",
-    158: "a fatal timeout",
-}
-_CONTAINED = 94
-_OF_PROGRAMS = (13, 31, 43, 45)
-_HARMLESS = (63, 92, 154)  # Other checks read what these announce.
 
 
 def reachable(card: Subject) -> Iterator[Remark]:
@@ -63,28 +39,3 @@ def recovery_action(card: Subject) -> Iterator[Remark]:
         action = "Reboot the machine." if code in _REBOOTS else action
         title = "a fault that it has not recovered from"
         yield card.finding(severity, "recovery", title, f"the driver asks for {wish}", action)
-
-
-def _when(xid: Xid) -> str:
-    return "during the run" if xid.minutes_ago is None else f"{xid.minutes_ago:.0f} min ago"
-
-
-def xid_events(card: Subject) -> Iterator[Remark]:
-    if card.now.xids is None:
-        yield Unchecked("this process may not read the kernel's log")
-    events = [*(card.now.xids or ()), *(Xid(code=code) for code in card.now.announced)]
-    latest = {xid.code: xid for xid in events}
-    if grave := [f"Xid {n}, {_GRAVE[n]}, {_when(xid)}" for n, xid in latest.items() if n in _GRAVE]:
-        yield card.finding("fail", "xid", "a hardware error", "; ".join(grave[:3]), card.reset())
-    elif xid := latest.get(_CONTAINED):
-        evidence = f"Xid {_CONTAINED}, {_when(xid)}"
-        action = "Restart the job that it hit, and reset the card when it is next free."
-        yield card.finding("warn", "xid", "a contained memory error", evidence, action)
-    others = latest.keys() - {*_GRAVE, _CONTAINED, *_HARMLESS}
-    for codes, meaning in (
-        (others & {*_OF_PROGRAMS}, "which is usually a program's own fault"),
-        (others - {*_OF_PROGRAMS}, "which is not known to mean a faulty card"),
-    ):
-        if codes:
-            listed = listing([str(code) for code in sorted(codes)])
-            yield Note(f"gpu{card.gpu.index} reported Xid {listed}, {meaning}.")

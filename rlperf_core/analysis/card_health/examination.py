@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pydantic import BaseModel
 
-from rlperf_core.analysis.card_health import connections, driver, memory, speed
+from rlperf_core.analysis.card_health import connections, driver, memory, speed, xid_events
 from rlperf_core.analysis.card_health.subject import Note, Remark, Subject, Unchecked
+from rlperf_core.analysis.causes import LOWERED
 from rlperf_core.analysis.wording import listing
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import CardState
@@ -14,10 +15,13 @@ from rlperf_core.records.run import Finding
 CHECKS: Mapping[str, Callable[[Subject], Iterator[Remark]]] = {
     "reachable": driver.reachable,
     "memory errors": memory.errors,
+    "SRAM errors": memory.sram_errors,
+    "memory repairs": memory.repairs,
     "remapped rows": memory.remapped_rows,
     "retired pages": memory.retired_pages,
     "recovery action": driver.recovery_action,
-    "Xid events": driver.xid_events,
+    "Xid events": xid_events.of_the_card,
+    "NVSwitch events": xid_events.of_switches,
     "NVLink state": connections.nvlink_state,
     "NVLink errors": connections.nvlink_errors,
     "fabric": connections.fabric,
@@ -77,4 +81,4 @@ def is_accepted_limit(finding: Finding, hardware: Hardware, accepted: Sequence[f
     """`accepted` are the card's limits in the runs that someone has accepted."""
     gpu = hardware.gpu(finding.gpus[0]) if finding.kind == "power_limit" else None
     limit = gpu.power_limit_w if gpu else None
-    return bool(limit and any(limit >= speed.LOWERED * level for level in accepted))
+    return bool(limit and any(limit >= LOWERED * level for level in accepted))

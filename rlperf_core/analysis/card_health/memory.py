@@ -26,6 +26,23 @@ def errors(card: Subject) -> Iterator[Remark]:
         )
 
 
+def sram_errors(card: Subject) -> Iterator[Remark]:
+    """Unlike the counts since the driver was loaded, this flag outlasts a reboot."""
+    if card.now.sram_threshold_exceeded is None:
+        yield NOT_SHOWN
+    elif card.now.sram_threshold_exceeded:
+        evidence = "its uncorrectable SRAM errors have passed NVIDIA's threshold for replacement"
+        yield card.finding("fail", "sram", "failing SRAM", evidence, card.by_hand(_REPLACE))
+
+
+def repairs(card: Subject) -> Iterator[Remark]:
+    if card.now.unrepairable is None:
+        yield NOT_SHOWN
+    elif card.now.unrepairable:
+        title, evidence = "memory that cannot be repaired", "the driver flags it as unrepairable"
+        yield card.finding("fail", "unrepairable", title, evidence, card.by_hand(_REPLACE))
+
+
 def remapped_rows(card: Subject) -> Iterator[Remark]:
     now = card.now
     # A GeForce card answers the call without having the feature.

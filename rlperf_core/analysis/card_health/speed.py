@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 
 from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Card, Remark, Subject, Unchecked
+from rlperf_core.analysis.causes import LOWERED, restore_power_limit
 from rlperf_core.analysis.wording import listing
 from rlperf_core.records.health import SLOWDOWNS
 from rlperf_core.records.results import Conditions
 from rlperf_core.records.run import Finding
 
-LOWERED = 0.95  # A power limit under this share of another is a lower one.
 # Shares of the highest clock. With nothing to hold them back, sound cards run at 80% or more.
 _SET_CLOCK, _UNEXPLAINED_CLOCK = 0.85, 0.7
 _LONG_ENOUGH = 20  # Readings, which is five seconds unless the driver is slow.
@@ -52,10 +52,7 @@ def power_limit(card: Subject) -> Iterator[Remark]:
         yield Unchecked("a laptop moves its own limit")
     elif limit < LOWERED * default:
         evidence = f"{limit:.0f} W, where its default is {default:.0f} W"
-        action = (
-            f"Restore it with nvidia-smi -i {card.gpu.index} -pl {default:.0f}, or ask the host to."
-        )
-        title = "a lowered power limit"
+        title, action = "a lowered power limit", restore_power_limit(card.gpu, default)
         yield card.finding("warn", "power_limit", title, evidence, f"{action} {_ACCEPT}", True)
 
 

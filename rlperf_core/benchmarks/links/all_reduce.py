@@ -3,12 +3,11 @@
 import os
 from datetime import timedelta
 from functools import partial
-from itertools import combinations
 from multiprocessing.connection import Connection
 
 from rlperf_core.benchmarks.links.base import CHECK, MIB, LinkBenchmark
 from rlperf_core.benchmarks.links.family import AllReduces
-from rlperf_core.benchmarks.links.paths import path_between, weakest
+from rlperf_core.benchmarks.links.paths import PCIE, path_among
 from rlperf_core.harness.benchmark import Context
 from rlperf_core.harness.workers import Workers
 from rlperf_core.records.results import Labels
@@ -22,8 +21,10 @@ class AllReduce(LinkBenchmark):
     figure_family = AllReduces
 
     def figure_labels(self, case: str) -> Labels:
-        path = weakest([path_between(*pair) for pair in combinations(self.gpus, 2)])
-        if os.environ.get("NCCL_P2P_DISABLE") == "1":
+        path = path_among(self.gpus)
+        level = os.environ.get("NCCL_P2P_LEVEL", "").upper()
+        is_off = os.environ.get("NCCL_P2P_DISABLE") == "1" or level in ("0", "LOC")
+        if is_off or (level == "NVL" and path.medium == PCIE):
             path = path.through_the_host()
         return {"ranks": len(self.gpus), **path.labels()}
 

@@ -7,10 +7,19 @@ from rlperf_core.analysis.causes import Case, Suspicion, hands_on
 from rlperf_core.analysis.family import Family, Limit
 from rlperf_core.analysis.figures import Figure
 from rlperf_core.analysis.wording import count, listing, number
-from rlperf_core.benchmarks.links.paths import ACROSS_SOCKETS, DESPITE_NVLINK, HOST, NVLINK, PCIE
+from rlperf_core.benchmarks.links.paths import (
+    ACROSS_SOCKETS,
+    DESPITE_NVLINK,
+    HOST,
+    NVLINK,
+    PCIE,
+    UNDER_SWITCHES,
+    UNKNOWN,
+)
 from rlperf_core.document import Block, Bullets, Paragraph, Table
 from rlperf_core.records.run import Cause, Finding, Record
 
+_NVLINK_4_GB_S = 500  # Its 18 links carry 478.
 _NO_PEER_TO_PEER = Cause(
     kind="peer_to_peer",
     title="peer-to-peer that is switched off",
@@ -26,6 +35,13 @@ def _path(figure: Figure) -> str:
 def _slowest_slot(figure: Figure) -> float | None:
     cards = filter(None, map(figure.hardware.gpu, figure.numbers))
     return min(filter(None, (gpu.pcie.path_gb_s for gpu in cards)), default=None)
+
+
+def _nccl_uses_pcie(figure: Figure) -> bool:
+    """NCCL uses PCIe peer-to-peer only under switches, or between just two cards on an AMD host."""
+    is_amd_pair = len(figure.numbers) == 2 and "AMD" in (figure.hardware.cpu.model or "")
+    is_in_reach = is_amd_pair or figure.labels.get("route") in UNDER_SWITCHES
+    return figure.labels.get("medium") == PCIE and is_in_reach
 
 
 def _pairs(figures: Sequence[Figure]) -> list[str]:
@@ -66,7 +82,7 @@ class _Links(Family):
             action = hands_on(hardware, "Reset both cards; then reseat them and what joins them.")
             evidence = f"no other pair is slow, and this one goes over {_path(slow[0])}"
             yield Suspicion(0.85, "peer_pair", f"the link {pairs[0]}", evidence, action)
-        elif "ranks" in figure.labels and not pairs and figure.labels.get("medium") == PCIE:
+        elif "ranks" in figure.labels and not pairs and _nccl_uses_pcie(figure):
             action = hands_on(hardware, "Check the slots' lanes, and switch off ACS.")
             evidence = f"the ranks exchange over {_path(figure)}, and no single pair stands out"
             yield Suspicion(
@@ -92,10 +108,12 @@ class PeerCopies(_Links):
         # The best, since one bad card of three is in most of the pairs.
         best = max(other.value for other in figures if kind(other) == kind(figure))
         # Through the host's memory, much depends on where that memory is.
-        shares = (0.5, 0.0) if figure.labels.get("medium") == HOST else (0.7, 0.5)
+        shares = (0.5, 0.0) if figure.labels.get("medium") in (HOST, UNKNOWN) else (0.7, 0.5)
         yield Limit(best, "the best pair on such a path", *shares)
         if limit := figure.labels.get("limit_gb_s"):
-            yield Limit(float(limit), "what its NVLinks carry", warn=0.7, fail=0.4)
+            # A copy is over so soon on NVLink 5 that starting it takes a larger share.
+            warn = 0.6 if float(limit) > _NVLINK_4_GB_S else 0.7
+            yield Limit(float(limit), "what its NVLinks carry", warn, fail=0.4)
 
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         yield from self._slow_pairs(figures)
@@ -171,12 +189,8 @@ class AllReduces(_Links):
         if limit := figure.labels.get("limit_gb_s"):
             return Limit(float(limit), "what the NVLinks carry", warn=0.5, fail=0.31)
         # Through the host, and across sockets, sound machines differ tenfold.
-        is_direct = figure.labels.get("medium") == PCIE
-        if (
-            is_direct
-            and figure.labels.get("route") != ACROSS_SOCKETS
-            and (slot := _slowest_slot(figure))
-        ):
+        is_near = figure.labels.get("route") != ACROSS_SOCKETS
+        if _nccl_uses_pcie(figure) and is_near and (slot := _slowest_slot(figure)):
             return Limit(slot, "the slowest PCIe link", warn=0.24, fail=0)
         return None
 
@@ -184,8 +198,11 @@ class AllReduces(_Links):
         for figure in figures:
             limit = self.limit(figure)
             share = f", which is {limit.share(figure.value):.0%} of {limit.what}" if limit else ""
+            path = _path(figure)
+            if figure.labels.get("medium") == PCIE and not _nccl_uses_pcie(figure):
+                path += ". By default NCCL goes through the host's memory on such a path"
             yield Paragraph(
                 f"{number(figure.value)} GB/s of bus bandwidth over "
-                f"{count(len(figure.numbers), 'GPU')}{share}. The weakest path is {_path(figure)}.",
+                f"{count(len(figure.numbers), 'GPU')}{share}. The weakest path is {path}.",
                 "All-reduce.",
             )

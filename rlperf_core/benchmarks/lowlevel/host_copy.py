@@ -127,6 +127,8 @@ def _trained_down(case: Case) -> Iterator[Suspicion]:
         evidence = f"under load it is {path.link}; in the last good run it was {before}"
     if evidence:
         action = "Reseat the card and its riser, and check the slot's speed in the BIOS."
+        if path.host_is_stuck:
+            action = "Set the slot's speed to its highest in the BIOS, or use another slot."
         yield Suspicion(
             0.95 if path.is_full else 0.6,  # Then the link is the whole story.
             "link",

@@ -22,7 +22,7 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 _GPU_SAMPLING = {"warmup_seconds": 0.7, "min_seconds": 1.0, "max_seconds": 1.0}
 # Dense FP32 and BF16 TFLOP/s (FP32 accumulation) from NVIDIA's data sheets. Cards of about 70 W
 # and laptop cards are left out: healthy ones stay far below their peak.
-_PEAKS = {
+PEAKS = {
     r"H100 (80GB HBM3|SXM.*)|H200": (66.9, 989.0),
     r"H100 PCIe": (51.2, 756.0),
     r"A100[- ].*": (19.5, 312.0),
@@ -46,7 +46,7 @@ class GpuProducts(LowLevel):
     def limit(self, figure: Figure) -> Limit | None:
         if not (gpu := figure.gpu) or gpu.mig_uuid:
             return None
-        for pattern, (fp32, bf16) in _PEAKS.items():
+        for pattern, (fp32, bf16) in PEAKS.items():
             peaks: dict[object, float] = {"fp32": fp32, "bf16": bf16, "fp16": bf16}
             peak = peaks.get(figure.labels.get("precision"))
             if peak and re.fullmatch(pattern, (gpu.name or "").removeprefix("NVIDIA ")):

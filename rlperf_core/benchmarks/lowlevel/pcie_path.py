@@ -1,13 +1,17 @@
 """A card's way to the host under load: what is broken in it, and what is only built small."""
 
+import re
 from dataclasses import dataclass
 
 from rlperf_core.analysis.figures import Figure
-from rlperf_core.records.hardware import Gpu, Link
+from rlperf_core.records.hardware import OLDEST_HOST_GEN, Gpu, Link
 
 FILLS = 0.55  # A copy at this share of a link is held back by that link.
 FAILS = 0.35
-_OLDEST_HOST = 3  # A generation below this is no host's limit, even where the slot is unknown.
+# Models that are built with eight lanes. Their chips may report a maximum of 16 all the same.
+_EIGHT_LANES = re.compile(
+    r"RTX (3050|4050|4060|5050|5060|[45]070 Laptop|A400\b|A1000|2000E? Ada|PRO 2000)|\bA2\b"
+)
 
 
 @dataclass(frozen=True)
@@ -41,16 +45,37 @@ class PciePath:
         return self.rate >= FILLS * self.narrowest.limit
 
     @property
-    def allowed(self) -> Link | None:
-        """By both the card and its slot."""
-        card, slot = self.gpu.pcie.max, self.slot
-        if not card or not slot:
+    def card(self) -> Link | None:
+        """The best that the card could do in any host."""
+        if not (both := self.gpu.pcie.max):
             return None
-        return Link(gen=min(card.gen, slot.gen), width=min(card.width, slot.width))
+        is_narrow = _EIGHT_LANES.search(self.gpu.name or "") and self.link.width <= 8
+        return Link(
+            gen=max(both.gen, self.gpu.pcie.card_gen or 0),
+            width=min(both.width, 8) if is_narrow else both.width,
+        )
+
+    @property
+    def allowed(self) -> Link | None:
+        """The best that the card and its slot allow together. None where the slot is unknown."""
+        card, both, slot = self.card, self.gpu.pcie.max, self.slot
+        if not card or not both or not slot:
+            return None
+        return Link(gen=min(both.gen, slot.gen), width=min(card.width, slot.width))
+
+    @property
+    def host_is_stuck(self) -> bool:
+        """Whether the host itself offers a newer card no more than Gen2."""
+        card, offered = self.card, self.allowed or self.gpu.pcie.max
+        return bool(
+            card and offered and max(offered.gen, self.link.gen) < OLDEST_HOST_GEN <= card.gen
+        )
 
     @property
     def is_crippled(self) -> bool:
         """The link has lost so much that copies are a fraction of what the machine is built for."""
+        if self.card and self.host_is_stuck:
+            return self.rate < FAILS * Link(gen=self.card.gen, width=self.link.width).limit
         if not self.allowed:
             return False
         built = min(link.limit for link in (self.allowed, self.gpu.pcie.bridge) if link)
@@ -58,13 +83,15 @@ class PciePath:
 
     def degradation(self) -> str | None:
         """How it falls short of what both ends of a link allow."""
-        card, lanes = self.gpu.pcie.max, self.gpu.pcie.bridge_lanes
+        card, lanes = self.card, self.gpu.pcie.bridge_lanes
+        if self.host_is_stuck:
+            return f"its host holds it to {self.link} under load, and the card can do {card}"
         if best := self.allowed:
             if self.link.gen < best.gen or self.link.width < best.width:
                 return f"under load it is {self.link}, but the card and its slot allow {best}"
         # In an unknown slot, half the lanes or an older generation is how many hosts are built.
         elif card and (
-            self.link.gen < min(card.gen, _OLDEST_HOST) or self.link.width * 4 <= card.width
+            self.link.gen < min(card.gen, OLDEST_HOST_GEN) or self.link.width * 4 <= card.width
         ):
             return f"under load it is {self.link}, and the card can do {card}"
         if self.bridge and lanes and self.bridge.width < lanes:
@@ -72,13 +99,12 @@ class PciePath:
         return None
 
     def built_with_less(self) -> str | None:
-        card, slot = self.gpu.pcie.max, self.slot
         if self.bridge:
             return (
                 f"a bridge above the slot is {self.bridge}, so copies to and from the host reach "
                 f"at most {self.bridge.limit:.1f} GB/s"
             )
-        if card and self.link.limit < card.limit:
-            giver = "the slot" if slot else "the host"
-            return f"the card can do PCIe {card}, and {giver} gives it {self.link}"
+        if self.card and self.link.limit < self.card.limit:
+            giver = "the slot" if self.slot else "the host"
+            return f"the card can do PCIe {self.card}, and {giver} gives it {self.link}"
         return None

@@ -38,9 +38,12 @@ class Warp(Benchmark):
     sweep: bool = True
 
     def skip_reason(self, context: Context) -> str | None:
-        if side_environments.packages(context.environments, ENVIRONMENT) or find_spec(
-            "mujoco_warp"
-        ):
+        if find_spec("mujoco_warp"):  # The user's own install may be built for an older CUDA.
+            return None
+        gpu = context.hardware.gpu(self.gpu)
+        if gpu and (reason := side_environments.why_unusable(ENVIRONMENT, gpu)):
+            return reason
+        if side_environments.packages(context.environments, ENVIRONMENT):
             return None
         return f"not set up; `rlperf setup {ENVIRONMENT}` installs it"
 

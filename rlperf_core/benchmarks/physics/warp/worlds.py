@@ -1,5 +1,6 @@
 """Stepping many worlds of one scene as a captured graph, and checking them against MuJoCo."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -169,12 +170,17 @@ class Simulator:
     ) -> dict[int, Workload]:
         found = {}
         for size in sizes:
+            made = len(self._made)
             try:
-                found[size] = have.get(size) or self.workload(size, True)
+                workload = have.get(size) or self.workload(size, True)
+                # On CUDA, a graph takes its scratch memory only when it is first launched.
+                _until_done(workload.step, 1)
             except (RuntimeError, MemoryError) as error:
-                if "allocate" not in str(error):
+                if not re.search("allocate|out of memory", str(error)):
                     raise
+                del self._made[made:]
                 break
+            found[size] = workload
         return found
 
     def require_sound(self) -> None:

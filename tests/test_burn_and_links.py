@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from driving import eventually
-from simulation.machines import H100, RTX_4090, changed, slowed
+from simulation.machines import H100, RTX_4090, changed, on_pcie, slowed
 from simulation.machines import H100_ON_A_SWITCH as SXM
 from simulation.machines import machine as host
 
@@ -125,3 +125,33 @@ def test_cuda_error_802_names_the_fabric_manager(machine):
 def test_nvlink_without_peer_to_peer_warns(machine):
     done = machine.simulate(host(SXM, SXM | {"p2p": False}))("measure", "--only", "links.copy")
     assert "warn: NVLink joins gpu0–gpu1, but peer-to-peer is off" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("hardware", "verdict", "said"),
+    [
+        ("mesh", "pass", "75% of what the NVLinks carry"),
+        ("slow_mesh", "fail", "only 27% of what the NVLinks carry (300 GB/s)"),
+        ("pcie_pair", "pass", "NCCL goes through the host's memory"),
+        ("slow_switch", "warn", "only 14% of the slowest PCIe link"),
+        (host(*on_pcie(2, ring=9), cpu="AMD EPYC 7763"), "warn", "of the slowest PCIe link"),
+        (host(*on_pcie(3, ring=9), cpu="AMD EPYC 7763"), "pass", "through the host's memory"),
+    ],
+)
+def test_all_reduce_is_held_to_the_paths_that_nccl_uses(hardware, verdict, said, machine):
+    record = machine.simulate(hardware).json("measure", "--only", "links.all_reduce", code=None)
+    assert record["verdict"] == verdict
+    assert said in report_of(machine)
+
+
+def test_a_blackwell_copy_of_655_gb_s_is_sound(machine):
+    record = machine.simulate("b200x2").json("measure", "--only", "links.copy")
+    assert record["verdict"] == "pass"
+    assert record["metrics"]["links.copy.gpu0.gpu1"]["labels"]["limit_gb_s"] == 956
+
+
+def test_a_small_dev_shm_is_named_from_nccls_last_error(machine):
+    said = machine.simulate("small_shm")("measure", "--only", "links.all_reduce", code=3).stdout
+    assert "shared memory segment /dev/shm/nccl-x1" in said
+    assert "docker --shm-size" in said
+    assert machine.records.find("latest").benchmarks[0].attempts == 1

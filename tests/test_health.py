@@ -14,6 +14,7 @@ from rlperf_core.pipeline import health
 from rlperf_core.records.health import CardState
 from simulation import host
 from simulation.machines import (
+    A100_GUEST,
     BRAKE,
     GH200,
     H100,
@@ -39,9 +40,24 @@ BRIDGED = changed(SXM, name="NVIDIA A100 80GB PCIe", fabric=None)
 NVLINK_5 = changed(SXM, name="NVIDIA B200", nvlink_errors=None, fields={"215": [0], "220": [0xFFF]})
 
 
-def logged(*texts, minutes_ago=1):
-    stamp = max(0, int((time.monotonic() - 60 * minutes_ago) * 1e6))
-    return of(H100, kernel_log=[f"4,1,{stamp},-;NVRM: {text}" for text in texts])
+H200_NVL = changed(BRIDGED, name="NVIDIA H200 NVL")
+NO_LINKS = {"nvlinks": ["down"] * 12}
+RELOAD = "loading NVIDIA UNIX x86_64 Kernel Module  570.86.15  Thu Jan 23 23:23:10 UTC 2025"
+DOUBLE_BIT = "Xid (PCI:0000:01:00): 48, pid=7, name=python, Ch 00000008"
+
+
+def logged(*texts, card=H100, source="NVRM"):
+    stamp = max(0, int((time.monotonic() - 60) * 1e6))
+    return of(card, kernel_log=[f"4,1,{stamp},-;{source}: {text}" for text in texts])
+
+
+def nvlink_xid(code, severity, process=""):
+    return f"Xid (PCI:0000:01:00): {code}, {process}RLW_REMAP {severity} XC0 i0 Link 04 (0x4 0x40)"
+
+
+def sxid(*texts):
+    lines = (f"SXid (PCI:0000:05:00.0): {text}" for text in texts)
+    return logged(*lines, card=SXM, source="nvidia-nvswitch2")
 
 
 def xid(code):
@@ -104,11 +120,49 @@ RULES = {
     "a broken bridge": (of(BRIDGED | {"nvlinks": [2] * 11 + ["down"]}), "fail", "nvlink_down"),
     "a lone superchip": (of(GH200), "pass"),
     "part of a board": (of(SXM | {"nvlinks": [2, "down"], "virtualization": 1}), "pass"),
+    "a guest with two": (of(*[A100_GUEST | {"nvlinks": ["switch", "down"] * 6}] * 2), "pass"),
+    "a guest with NVLink off": (of(*[A100_GUEST | NO_LINKS] * 8), "pass"),
+    "a guest's odd card": (
+        of(A100_GUEST, A100_GUEST | {"nvlinks": ["switch"] * 5 + ["down"] * 7}),
+        "fail", "nvlink_down",
+    ),
+    "a guest's dead card": (of(A100_GUEST, A100_GUEST | NO_LINKS), "fail", "nvlink_down"),
+    "a guest's part of a mesh": (
+        of(*(A100_GUEST | {"nvlinks": [2] * up + ["down"] * (6 - up)} for up in (4, 5))), "pass",
+    ),
+    "an H200's bridge": (of(H200_NVL | {"nvlinks": [2] * 18}), "pass"),
+    "an H200's broken bridge": (
+        of(H200_NVL | {"nvlinks": [2] * 16 + ["down"] * 2}), "fail", "nvlink_down",
+    ),
+    "sound SRAM": (of(H100 | {"sram_threshold": 0, "unrepairable": 0}), "pass"),
+    "worn SRAM": (of(H100 | {"sram_threshold": 1}), "fail", "sram"),
+    "unrepairable": (of(H100 | {"unrepairable": 1}), "fail", "unrepairable"),
+    "an older driver asks for a reset": (
+        of(H100 | {"fields": {"226": 1, "227": 0}}), "fail", "recovery",
+    ),
+    **{f"Xid {n} fatal": (logged(nvlink_xid(n, "Fatal")), "fail", "xid") for n in (144, 149, 150)},
+    "fatal in a process": (logged(nvlink_xid(145, "Fatal", "pid=7, name=a, ")), "fail", "xid"),
+    "not fatal": (logged(nvlink_xid(145, "Nonfatal")), "pass"),
+    "fatal, then not": (
+        logged(nvlink_xid(145, "Fatal"), nvlink_xid(145, "Nonfatal")), "fail", "xid",
+    ),
+    "a program named Fatal": (logged("Xid (PCI:0000:01:00): 13, pid=7, name=a Fatal b, x"), "pass"),
+    "a fatal SXid": (
+        sxid("20034, Fatal, Link 30 LTSSM Fault Up", "20034, Severity 1 Engine"), "fail", "sxid",
+    ),
+    "a mild SXid": (sxid("12028, Non-fatal, Link 32 egress", "12028, Data {0x1}"), "pass"),
+    "an Xid before a reload": (logged(DOUBLE_BIT, RELOAD), "pass"),
+    "an Xid after a reload": (logged(RELOAD, DOUBLE_BIT), "fail", "xid"),
+    "a fallen card that a reload did not find": (
+        logged("Xid (PCI:0000:3b:00): 79, x", RELOAD), "fail", "lost",
+    ),
     "NVLink 5": (of(NVLINK_5), "pass"),
     "wrong bits": (of(changed(NVLINK_5, fields={"220": [0x309]})), "fail", "nvlink_errors"),
     "no fabric": (of(SXM | {"fabric": (0, 0, 0)}), "pass"),
     "fabric not started": (of(SXM | {"fabric": (1, 0, 0)}), "fail", "fabric"),
-    "fabric in progress": (of(SXM | {"fabric": (2, 0, 0)}), "warn", "fabric"),
+    "fabric after a boot": (of(SXM | {"fabric": (2, 0, 0)}, uptime_minutes=3), "warn", "fabric"),
+    "fabric after a reload": (logged(RELOAD, card=SXM | {"fabric": (2, 0, 0)}), "warn", "fabric"),
+    "fabric stuck": (of(SXM | {"fabric": (2, 0, 0)}, uptime_minutes=11), "fail", "fabric"),
     "fabric failed": (of(SXM | {"fabric": (3, 999, 0)}), "fail", "fabric"),
     "fabric degraded": (of(SXM | {"fabric": (3, 0, 0b10101001)}), "fail", "fabric"),
     "power cap": (of(T4 | {"reasons": POWER_CAP}), "pass"),
@@ -140,6 +194,46 @@ def test_each_rule_tells_the_sick_from_the_sound(rule, check):
     assert all(finding.causes[0].action for finding in found.findings)
 
 
+@pytest.mark.parametrize(
+    ("sick", "reset"),
+    [
+        ({"energy_mj": 9 * 10**9}, {"energy_mj": 4000}),
+        ({"uncorrected": 1}, {}),
+        ({"fields": {RECOVERY_ACTION: 1}}, {}),
+        ({"remapped": (0, 1, 1, 0)}, {"remapped": (0, 1, 0, 0)}),
+        ({"temperature": NEEDS_RESET}, {}),
+    ],
+)
+def test_a_reset_ends_an_xid_for_good_and_waiting_does_not(sick, reset, check):
+    hardware = logged(DOUBLE_BIT, card=H100 | sick)
+    assert "xid" in outcome(check(hardware))
+    assert "xid" in outcome(check())
+    found = check(hardware | {"cards": [H100 | reset]})
+    assert outcome(found) == ("pass",)
+    assert "has been reset since" in found.notes[0]
+    assert outcome(check()) == ("pass",)
+    again = f"4,2,{int(time.monotonic() * 1e6)},-;NVRM: {DOUBLE_BIT}"
+    assert outcome(check(of(H100 | reset, kernel_log=[again]))) == ("fail", "xid")
+
+
+def test_the_program_that_a_fatal_xid_ended_is_not_blamed(check):
+    ended = "Xid (PCI:0000:01:00): 45, pid=7, name=python, Ch 00000006"
+    assert check(logged(nvlink_xid(149, "Fatal"), ended)).notes == []
+    assert "a program's own fault" in check(logged(ended)).notes[0]
+
+
+def test_a_limit_that_the_server_sets_is_not_blamed_on_nvidia_smi(check):
+    [by_bmc], [by_user] = (check(name).findings for name in ("capped_by_bmc", "capped"))
+    assert "BMC" in by_bmc.causes[0].action
+    assert "-pl" not in by_bmc.causes[0].action
+    assert "-pl 700" in by_user.causes[0].action
+
+
+def test_a_host_that_offers_gen2_is_noted_without_load(check):
+    assert "can do PCIe Gen4, but its host allows only Gen2" in check("gen2_host").notes[0]
+    assert check("gen3_host").notes == []
+
+
 def test_an_xid_of_hours_ago_is_past(check, monkeypatch):
     hardware, later = xid(79), time.monotonic() + 3 * 3600
     monkeypatch.setattr(
@@ -166,6 +260,7 @@ def test_an_xid_of_hours_ago_is_past(check, monkeypatch):
         (SXM, {"nvlink_errors": (0, 0, 0, 9000)}, 1, ("fail", "nvlink_errors")),
         (NVLINK_5, {"fields": {"215": [1]}}, 1, ("fail", "nvlink_errors")),
         (BRIDGED | {"nvlinks": [2] * 12}, {"nvlinks": ["down"] * 12}, 1, ("fail", "nvlink_down")),
+        (A100_GUEST, {"nvlinks": ["switch"] * 5 + ["down"] * 7}, 1, ("fail", "nvlink_down")),
     ],
 )
 def test_rates_come_from_the_last_stored_reading(before, after, minutes, expected, check, tmp_path):

@@ -35,10 +35,27 @@ def build_editable(folder, *_, **__):
         ([*PYPI, "2.13.0+cu126"], Gpus(570, [12.0]), "2.10.0"),
         (PYPI, Gpus(580, [7.0]), "2.10.0"),
         (PYPI, Gpus(580, [6.1]), "2.7.1"),
+        (["2.10.0+cu128", "2.11.0+cu128"], Gpus(570, [7.0]), "2.10.0+cu128"),
+        (["2.10.0+cu128", "2.11.0+cu128"], Gpus(570, [7.5]), "2.11.0+cu128"),
         (PYPI, Gpus(470, [8.0]), None),
     ],
 )
-def test_it_picks_a_torch_that_the_machine_can_run(offered, gpus, chosen):
+def test_it_picks_a_torch_that_the_machine_can_run(offered, gpus, chosen, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    assert choose(offered, "2.13.0", gpus) == chosen
+
+
+@pytest.mark.parametrize(
+    ("offered", "gpus", "chosen"),
+    [
+        (PYPI, Gpus(570, [9.0]), None),
+        ([*PYPI, "2.9.1+cu128"], Gpus(570, [9.0]), "2.9.1+cu128"),
+        (PYPI, Gpus(580, [9.0]), "2.13.0"),
+        (["2.10.0"], None, "2.10.0"),
+    ],
+)
+def test_on_arm_pypis_older_builds_have_no_cuda(offered, gpus, chosen, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
     assert choose(offered, "2.13.0", gpus) == chosen
 
 

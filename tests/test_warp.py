@@ -111,3 +111,36 @@ def test_the_advice_says_from_how_many_worlds_the_gpu_wins(cpus, said):
     )
     answers = [each.answer for each in advise(builders.POLICY.figures(record), 1000, 6000, None)]
     assert any(answer.startswith(said) for answer in answers), answers
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("a10g", "driver 580 or later, and this machine has 515"), ("v100", "a Turing card or later")],
+)
+def test_a_card_that_warp_cannot_use_is_skipped_and_setup_says_so(name, reason, machine):
+    folder = machine.folder / "envs/mujoco-warp"
+    (folder / "lib/python3/site-packages").mkdir(parents=True)
+    (folder / "bin").mkdir()
+    for file in ("bin/python", "rlperf-ready"):
+        (folder / file).touch()
+    machine.simulate(name, cuda=False).env["RLPERF_ENVS"] = str(folder.parent)
+    (machine.folder / "rlperf.toml").unlink()
+    assert reason in machine("setup", "mujoco-warp").stdout
+    record = machine.json("measure", "--only=mujoco.warp.cuda", "--only=cpu.memory")
+    assert record["verdict"] != "error"
+    assert reason in record["benchmarks"][1]["reason"]
+
+
+@pytest.mark.slow
+def test_a_sweep_ends_at_a_size_whose_first_launch_finds_no_memory(ready, monkeypatch):
+    simulator = Warp(name="x")._simulator(ready)
+    worlds = sys.modules[type(simulator).__module__].Worlds
+    step = worlds.step
+
+    def short_of_memory(self):
+        if self.data.nworld > 2:
+            raise RuntimeError("Graph launch error: Warp CUDA error 2: out of memory")
+        step(self)
+
+    monkeypatch.setattr(worlds, "step", short_of_memory)
+    assert list(simulator.as_many_as_fit([1, 2, 4, 8], {})) == [1, 2]

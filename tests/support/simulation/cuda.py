@@ -16,6 +16,10 @@ import torch.distributed as dist
 from simulation import state
 
 _LARGE = 2**20
+_NO_SHARED_MEMORY = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.28.9
+ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.
+Last error:
+Error while creating shared memory segment /dev/shm/nccl-x1 (size 9637888)"""
 _backend = torch.ops.simulated
 _mm, _copy, _deepcopy = torch.mm, torch.Tensor.copy_, torch.Tensor.__deepcopy__
 _init_process_group, _all_reduce = dist.init_process_group, dist.all_reduce
@@ -63,7 +67,8 @@ def _visible():
     usable = [device for device in state.devices(state.read()) if device.get("rates")]
     if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return usable
-    return [device for entry in setting.split(",") for device in usable if device["uuid"] == entry]
+    names = [(device, (device["uuid"], str(device["key"]))) for device in usable]
+    return [device for entry in setting.split(",") for device, known in names if entry in known]
 
 
 def _start():
@@ -197,7 +202,7 @@ def _join(backend, *, device_id=None, timeout=datetime.timedelta(minutes=1), **o
 
 
 def _reduce(tensor):
-    """A card's `rank` is "hangs", "dies" or "miscounts"."""
+    """A card's `rank` is "hangs", "dies", "miscounts" or "lacks shm"."""
     if not tensor.is_cuda:
         return _all_reduce(tensor)
     card, ranks = _cards[tensor.get_device()], dist.get_world_size()
@@ -207,13 +212,16 @@ def _reduce(tensor):
         time.sleep(3600)
     if fault == "dies":
         os.abort()
+    if fault == "lacks shm":
+        raise dist.DistBackendError(_NO_SHARED_MEMORY)
 
     def work():
         _all_reduce(summed := tensor.cpu())
         summed[0] += fault == "miscounts" and len(summed) > 1
         _copy(tensor, summed)
 
-    rate = card.rate("peer") if through_peers else card.rate("pinned") / 2
+    ring = "ring" if "ring" in card.device["rates"] else "peer"
+    rate = card.rate(ring) if through_peers else card.rate("pinned") / 2
     card.queue(tensor.nbytes * 2 * (ranks - 1) / ranks / 1e9 / rate, tensor, (), work)
     return None
 

@@ -13,6 +13,7 @@ _REDIRECTED = (
     "/sys/class/dmi/",
     "/proc/cpuinfo",
     "/proc/stat",  # It stands still, so tests that run side by side are no contention.
+    "/proc/uptime",
     "/proc/sys/kernel/random/boot_id",
     "/dev/kmsg",
 )

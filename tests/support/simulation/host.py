@@ -72,8 +72,8 @@ def _port(folder, link):
 
 
 def _plug_in(folder, card):
-    address = f"0000:{card['bus']:02x}:00.0"
-    device = folder / f"sys/devices/pci{card['bus']}/root-port/switch/slot" / address
+    address = f"{card['domain']:04x}:{card['bus']:02x}:{card['device']:02x}.0"
+    device = folder / f"sys/devices/pci{card['index']}/root-port/switch/slot" / address
     _files(device, vendor="0x10de", numa_node=card.get("numa_node", -1), **{"class": "0x030200"})
     _port(device.parent, card.get("slot"))
     for hop in device.parents[1:3]:
@@ -85,9 +85,10 @@ def describe(folder, machine):
     """What NVML and CUDA read. It may change while rlperf runs."""
     cards = []
     for index, given in enumerate(machine["cards"]):
-        card = {"index": index, "bus": index + 1, "uuid": f"GPU-{index}abc", **given}
+        card = {"index": index, "key": index, "uuid": f"GPU-{index}abc"}
+        card |= {"domain": 0, "bus": index + 1, "device": 0, **given}
         card["slices"] = [
-            {"index": index, "uuid": f"MIG-{index}-{number}", **part}
+            {"index": index, "key": f"{index}-{number}", "uuid": f"MIG-{index}-{number}", **part}
             for number, part in enumerate(card.get("slices", []))
         ]
         cards.append(card)
@@ -106,7 +107,10 @@ def write(folder, machine):
         cpus = file.read().replace(" hypervisor", "")
     if machine.get("virtual"):
         cpus = re.sub(r"(?m)^flags\b.*", r"\g<0> hypervisor", cpus)
-    _files(folder / "proc", cpuinfo=cpus, stat="cpu0 0 0 0 0 0 0 0 0")
+    if model := machine.get("cpu"):
+        cpus = re.sub(r"(?m)^model name.*", f"model name\t: {model}", cpus)
+    uptime = f"{machine.get('uptime_minutes', 1440) * 60} 0"
+    _files(folder / "proc", cpuinfo=cpus, stat="cpu0 0 0 0 0 0 0 0 0", uptime=uptime)
     _files(folder / "proc/sys/kernel/random", boot_id=machine.get("boot", "first"))
     _files(folder / "sys/class/dmi/id", chassis_type=machine.get("chassis", 3))
     if "kernel_log" in machine:  # Without one, it is a container that may not read it.

@@ -18,7 +18,8 @@ def card(name, *, mib, capability, link, watts, clocks, rates, **more):
         "compute_mode": 0,
         "virtualization": 0,
         **{"gen": 1, "width": link[1], "max_gen": link[0], "max_width": link[1]},
-        **{"slot": (link[0], 16), "replays": 0, "traffic_kb_s": 500},
+        **{"card_gen": link[0], "slot": (link[0], 16), "replays": 0},
+        **{"traffic_kb_s": 500, "received_kb_s": 500},
         **{"limit_mw": watts * 1000, "default_limit_mw": watts * 1000, "power_mw": watts * 100},
         **{"sm_mhz": 210, "max_sm_mhz": clocks[1], "memory_mhz": 405, "max_memory_mhz": 8001},
         **{"reasons": IDLE, "utilisation": 0, "temperature": 38},
@@ -98,6 +99,37 @@ GB10 = card(
     default_limit_mw=None, traffic_kb_s=None,
 )  # fmt: skip
 
+A100_GUEST = changed(
+    H100, {"gen": 4}, {"fp32": 18, "bf16": 270, "pinned": 25, "peer": 135}, {NVLINK_SPEED: 25000},
+    name="NVIDIA A100-SXM4-80GB", capability=(8, 0), gen=4, max_gen=4, card_gen=4, slot=None,
+    virtualization=1, p2p=True, nvlinks=["switch"] * 6 + ["down"] * 6, nvlink_errors=(0, 0, 0, 0),
+)  # fmt: skip
+B200 = changed(
+    H100_ON_A_SWITCH, rates={"peer": 770}, fields={NVLINK_SPEED: 53125}, name="NVIDIA B200",
+    capability=(10, 0),
+)  # fmt: skip
+
+
+def mesh(ring):
+    """Four A100s, with four NVLinks between each pair and no switch."""
+    base = changed(A100_GUEST, rates={"peer": 93, "ring": ring}, virtualization=0)
+    buses = range(1, 5)
+    return machine(*(base | {"nvlinks": [n for n in buses if n != own] * 4} for own in buses))
+
+
+def on_pcie(count, ring, **placing):
+    """Cards that have peer-to-peer, and no NVLink."""
+    return [
+        changed(H100, rates={"ring": ring}, name="NVIDIA H100 PCIe", p2p=True, **placing)
+    ] * count
+
+
+def stuck_at(gen, base, pinned, **more):
+    """In a host that offers no more, which NVML's maximum then shows too."""
+    rates = {"pinned": pinned, "pageable": 0.7 * pinned}
+    return changed(base, {"gen": gen}, rates, **{"max_gen": gen, "slot": (gen, 16), **more})
+
+
 SLICE = {
     "name": "NVIDIA H100 80GB HBM3 MIG 3g.40gb",
     "memory_mib": 40448,
@@ -144,6 +176,16 @@ HEALTHY = {
             "DeviceGetNvLinkRemoteDeviceType",
         ],
     ),
+    "guest_with_four": machine(*[A100_GUEST] * 4, virtual=True),
+    "b200x2": machine(*[slowed(B200, 0.85, "peer")] * 2),
+    "mesh": mesh(ring=225),
+    "pcie_pair": machine(*on_pcie(2, ring=9), cpu="Intel(R) Xeon(R) Gold 6338"),
+    "5060ti_claims_x16": machine(RTX_5060_TI | {"max_width": 16}),
+    "gen3_host": machine(stuck_at(3, RTX_4090, 12.4)),
+    "board_limit": machine(changed(H100, {"reasons": 0x200, "sm_mhz": 1300})),
+    "v100": machine(
+        changed(T4, name="Tesla V100-PCIE-16GB", capability=(7, 0)), driver="580.65.06"
+    ),
     "mixed": machine(RTX_4090, RTX_3060),
     "mixed_renumbered": machine(RTX_3060, RTX_4090),
 }
@@ -163,6 +205,15 @@ SICK = {
     "kvm_hidden": machine(changed(CLOUD_H100, rates={"pinned": 14.2}, slot=(4, 32)), virtual=True),
     "5060ti_slow": machine(changed(RTX_5060_TI, {"gen": 2}, {"pinned": 3.32, "pageable": 2.4})),
     "x1": machine(changed(RTX_5060_TI, {"gen": 1}, {"pinned": 1.6, "pageable": 1.5})),
+    "gen2_host": machine(stuck_at(2, RTX_5060_TI, 3.3)),
+    "gen2_guest": machine(stuck_at(2, RTX_5060_TI, 3.3, slot=None, virtualization=1), virtual=True),
+    "dead_fabric": machine(*[H100_ON_A_SWITCH | {"fabric": (2, 0, 0)}] * 2),
+    "worn_sram": machine(H100 | {"sram_threshold": 1}),
+    "unrepairable": machine(H100 | {"unrepairable": 1}),
+    "slow_mesh": mesh(ring=80),
+    "slow_switch": machine(*on_pcie(2, ring=9, switch=1)),
+    "small_shm": machine(*[H100_ON_A_SWITCH | {"rank": "lacks shm"}] * 2),
+    "capped_by_bmc": machine(H100 | {"limit_mw": 400_000, "requested_limit_mw": 700_000}),
     "one_x8": machine(H100, H100, slowed(H100, 0.5, "pinned", width=8)),
     "hot": machine(
         slowed(

@@ -32,6 +32,8 @@ class Library:
                 time.sleep(machine.get("call_sleeps", 0))
             if not self._users and short != "InitWithFlags":
                 return UNINITIALIZED
+            if short in machine.get("unsupported", []):
+                return NOT_SUPPORTED
             try:
                 # byref(x) keeps x as _obj.
                 _CALLS[short](machine, *(getattr(each, "_obj", each) for each in arguments))
@@ -93,14 +95,17 @@ for _name, _key in {
     "CurrPcieLinkGeneration": "gen",
     "CurrPcieLinkWidth": "width",
     "EnforcedPowerLimit": "limit_mw",
+    "GpuMaxPcieLinkGeneration": "card_gen",
     "MaxMigDeviceCount": "most_slices",
     "MaxPcieLinkGeneration": "max_gen",
     "MaxPcieLinkWidth": "max_width",
     "Name": "name",
     "PcieReplayCounter": "replays",
     "PowerManagementDefaultLimit": "default_limit_mw",
+    "PowerManagementLimit": "requested_limit_mw",
     "PowerUsage": "power_mw",
     "RetiredPagesPendingStatus": "retirement_pending",
+    "TotalEnergyConsumption": "energy_mj",
     "UUID": "uuid",
     "VirtualizationMode": "virtualization",
 }.items():
@@ -110,7 +115,7 @@ for _name, _key in {
 for _name, _keys in {
     "ClockInfo": {1: "sm_mhz", 2: "memory_mhz"},
     "MaxClockInfo": {1: "max_sm_mhz", 2: "max_memory_mhz"},
-    "PcieThroughput": {0: "traffic_kb_s", 1: "traffic_kb_s"},
+    "PcieThroughput": {0: "traffic_kb_s", 1: "received_kb_s"},
     "Temperature": {0: "temperature"},
     "TotalEccErrors": {0: "corrected", 1: "uncorrected"},
 }.items():
@@ -181,7 +186,8 @@ def _(machine, parent, index, handle):
 @of_device("MemoryInfo")
 def _(device, out):
     out.total = _value(device, "memory_mib") * 2**20
-    out.used = sum(megabytes for _, megabytes in device.get("others", [])) * 10**6
+    held = sum(megabytes or 0 for _, megabytes in device.get("others") or []) * 10**6
+    out.used = device["used_mib"] * 2**20 if device.get("used_mib") is not None else held
     out.free = out.total - out.used
 
 
@@ -192,14 +198,24 @@ def _(device, out):
 
 @of_device("PciInfo_v3")
 def _(device, out):
-    out.bus = device["bus"]
+    out.domain, out.bus, out.device = device["domain"], device["bus"], device["device"]
+
+
+@of_device("SramEccErrorStatus")
+def _(device, out):
+    out.bThresholdExceeded = _value(device, "sram_threshold")
+
+
+@of_device("UnrepairableMemoryFlag_v1")
+def _(device, out):
+    out.unrepairableMemory = _value(device, "unrepairable")
 
 
 @of_device("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
 def _(device, count, out):
     # In a container, NVML gives the host's process ids, which are not those that it sees.
     ours = [(pid + 3_000_000, 600) for pid in state.contexts(device)]
-    running = [*device.get("others", []), *ours]
+    running = [*_value({"others": []} | device, "others"), *ours]
     room, count.value = count.value, len(running)
     if len(running) > room:
         raise Refusal(TOO_SMALL)
@@ -225,6 +241,9 @@ def _(device, count, fields):
         value = device.get("fields", {}).get(str(field.fieldId))
         if isinstance(value, list):  # One for each NVLink.
             value = value[field.scopeId] if field.scopeId < len(value) else None
+        if isinstance(value, dict):
+            field.nvmlReturn = value["error"]
+            continue
         field.nvmlReturn = NOT_SUPPORTED if value is None else 0
         field.valueType, field.value.ullVal = 3, value or 0
 
@@ -264,8 +283,12 @@ def _(machine, one, other, capability, out):
 
 @of_system("DeviceGetTopologyCommonAncestor")
 def _(machine, one, other, out):
-    nodes = {_device(machine, each).get("numa_node", -1) for each in (one, other)}
-    _put(out, 30 if len(nodes) == 1 else 50)
+    """Cards with the same `switch` are under one PCIe switch."""
+    ours, theirs = _device(machine, one), _device(machine, other)
+    if "switch" in ours and ours["switch"] == theirs.get("switch"):
+        _put(out, 10)
+    else:
+        _put(out, 30 if ours.get("numa_node", -1) == theirs.get("numa_node", -1) else 50)
 
 
 @of_system("EventSetCreate")

@@ -37,9 +37,9 @@ def now(device):
 
 
 def open_context(device):
-    (folder() / f"context.{device['uuid']}.{os.getpid()}").touch()
+    (folder() / f"context.{device['key']}.{os.getpid()}").touch()
 
 
 def contexts(device):
-    pids = (int(mark.suffix[1:]) for mark in folder().glob(f"context.{device['uuid']}.*"))
+    pids = (int(mark.suffix[1:]) for mark in folder().glob(f"context.{device['key']}.*"))
     return [pid for pid in pids if os.path.exists(f"/proc/{pid}/cwd")]  # noqa: PTH110

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.exchange import exporting
 from rlperf_core.home import Home
 from rlperf_core.processes import owned, python_module
 from rlperf_core.records.ab import AbResult
 from rlperf_core.records.run import Record
-from rlperf_core.store import exporting
 from rlperf_core.store.local import Records, parse_record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
     from rlperf_core.analysis.compare import Comparison
-    from rlperf_core.analysis.table_check import Check
     from rlperf_core.config.settings import Settings
+    from rlperf_core.exchange.tables.check import Check
     from rlperf_core.pipeline.health import Health
 
 __all__ = [
@@ -129,9 +129,9 @@ def check(
     config: str | Path | None = None,
 ) -> "Check":
     """The newest row of a table against the older ones, whatever the verdict."""
-    from rlperf_core.pipeline.checking import check_table
+    from rlperf_core.exchange.tables.check import check_table
+    from rlperf_core.exchange.tables.reader import Hints
     from rlperf_core.pipeline.plan import policy_of
-    from rlperf_core.store.tables import Hints
 
     lower, higher = _globs(lower_is_better), _globs(higher_is_better)
     hints = Hints(lower, higher, _globs(ignore), _globs(by), newest, day_first, transposed)

@@ -13,7 +13,7 @@ from rlperf_core.home import Home
 from rlperf_core.records.run import Record
 from rlperf_core.reports import markdown
 from rlperf_core.reports.verdict import verdict_blocks
-from rlperf_core.store.links import run_link
+from rlperf_core.store.mlflow.urls import run_link
 
 _LEVELS = {"pass": logging.INFO, "warn": logging.WARNING}
 

@@ -12,10 +12,10 @@ from rlperf_core import api
 from rlperf_core.analysis.baseline import History
 from rlperf_core.benchmarks.lowlevel.transfer import Transfer
 from rlperf_core.errors import UsageError
+from rlperf_core.exchange import importing
 from rlperf_core.home import Home
 from rlperf_core.records.run import Decision
 from rlperf_core.records.summary import Entry, Summary
-from rlperf_core.store import importing
 from rlperf_core.store.local import Records, parse_record
 
 H2D, D2H = "gpu0.h2d.pinned", "gpu0.d2h.pinned"

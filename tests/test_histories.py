@@ -7,14 +7,15 @@ import pytest
 
 from builders import run, steady
 from rlperf_core.analysis.judge import Policy
-from rlperf_core.analysis.table_check import Series, check
 from rlperf_core.analysis.thresholds import Override
 from rlperf_core.benchmarks.families import identify
+from rlperf_core.exchange.tables.check import check
+from rlperf_core.exchange.tables.sheet import Series
 from rlperf_core.home import Home
 from rlperf_core.records.hardware import Cpu
 from rlperf_core.records.run import Decision, now
-from rlperf_core.store import tracking
 from rlperf_core.store.local import Records
+from rlperf_core.store.mlflow import tracking
 
 RATE = "gpu0.memory"
 SPIKY = [100, 100, 100, 67, 100, 100, 100, 100, 67, 100, 100] * 3
@@ -106,7 +107,7 @@ def test_the_reference_survives_a_fetch_into_an_empty_home(tmp_path, monkeypatch
         Records(first).save(record)
     for home in (first, empty):
         home.prepare()
-        tracking.sync(home, tracking.Request(experiment="rlperf", machine="m"))
+        tracking.sync(home, tracking.SyncRequest(experiment="rlperf", machine="m"))
     fetched = [Records(empty).load(each.id) for each in Records(empty).summaries()]
     metric = run({RATE: 30 * 85}, fetched).metrics[RATE]
     assert (metric.verdict, metric.baseline) == ("warn", pytest.approx(3000, rel=0.01))

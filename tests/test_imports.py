@@ -14,9 +14,9 @@ from rlperf_core.benchmarks.lowlevel.transfer import Transfer
 from rlperf_core.cli.exchange import export
 from rlperf_core.config.loading import load_settings
 from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.exchange import exporting, importing
 from rlperf_core.hardware.discovery import discover, machine_name
 from rlperf_core.records.run import Decision
-from rlperf_core.store import exporting, importing
 
 HEAD = """nvbandwidth Version: v0.8
 Device 0: NVIDIA A40 (00000000:41:00)\x20

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from driving import eventually, is_gone
-from rlperf_core.benchmarks import makeup
-from rlperf_core.benchmarks.command import Command
+from rlperf_core.own import inputs
+from rlperf_core.own.command import Command
 
 pytestmark = pytest.mark.slow
 MAIN = "import model; print('got', model.RATE)"
@@ -209,10 +209,10 @@ def test_a_time_for_each_step_is_better_when_lower(machine):
 )
 def test_the_interpreter_of_a_command_is_found(machine, command, python):
     write(machine, go_sh="set -e\npython3 train.py\n", tool="#!/opt/bin/python\n")
-    words = makeup.spelt_out(
+    words = inputs.spelt_out(
         Command(name="x", command=command, pattern="(.)").command, machine.folder
     )
-    assert makeup.interpreter(words, machine.folder) == python
+    assert inputs.interpreter(words, machine.folder) == python
 
 
 def as_the_first_release_stored_it(machine, record, **figures):

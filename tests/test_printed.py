@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlperf_core.benchmarks.printed import Reader, Unreadable
+from rlperf_core.own.printed import Reader, Unreadable
 
 SPS = r"SPS: ([\d.]+)"
 

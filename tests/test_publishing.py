@@ -15,8 +15,8 @@ from driving import Machine
 from rlperf_core.home import Home
 from rlperf_core.processes import free_port, python_module
 from rlperf_core.reports.files import write_reports
-from rlperf_core.store import tracking
 from rlperf_core.store.local import Records
+from rlperf_core.store.mlflow import tracking
 from rlperf_core.store.past import history_of
 from servers import mlflow_server, proxy
 
@@ -33,7 +33,7 @@ def keep(records, runs):
 
 
 def sync(home, **asked):
-    return tracking.sync(home, tracking.Request(experiment="rlperf", **asked))
+    return tracking.sync(home, tracking.SyncRequest(experiment="rlperf", **asked))
 
 
 def published(home):

@@ -14,7 +14,7 @@ from rlperf_core.reports.files import short_report, write_reports
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import run_report
 from rlperf_core.reports.terminal import make_console, show
-from rlperf_core.store.links import compare_link
+from rlperf_core.store.mlflow.urls import compare_link
 from servers import http_server
 
 HOSTILE = "<script>alert(1)</script> [bold]|*x* [a](b) ' \" \x1b[31m"

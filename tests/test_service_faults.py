@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from driving import eventually, is_gone
 from rlperf_core.errors import RlperfError
 from rlperf_core.processes import free_port
-from rlperf_core.store import tracking
+from rlperf_core.store.mlflow import tracking
 from servers import http_server, mlflow_server
 
 pytestmark = pytest.mark.slow
@@ -64,7 +64,7 @@ def test_mlflow_dies_midway_and_gets_the_run_once_when_it_is_back(machine):
 def test_a_dead_server_or_database_is_noticed_without_starting_mlflow(uri, machine, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.format(free_port()))
     with pytest.raises(RlperfError, match="does not answer") as raised:
-        tracking.sync(machine.home, tracking.Request(experiment="rlperf"))
+        tracking.sync(machine.home, tracking.SyncRequest(experiment="rlperf"))
     assert "hunter2" not in str(raised.value)
 
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from builders import POLICY
-from rlperf_core.analysis.table_check import check
 from rlperf_core.errors import UsageError
-from rlperf_core.store.tables import read_table
+from rlperf_core.exchange.tables.check import check
+from rlperf_core.exchange.tables.reader import read_table
 
 CLEAN = "run,date,step (s),rate\n1,2026-01-01,0.0665,1280.5\n2,2026-01-02,0.0728,1332\n"
 

@@ -8,7 +8,7 @@ from itertools import chain
 
 from rlperf_core.analysis.cards import Numbering
 from rlperf_core.analysis.detector import assess
-from rlperf_core.analysis.past import Point
+from rlperf_core.analysis.past import PastValue
 from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.analysis.workload_changes import PROFILE, probe_name
 from rlperf_core.records.run import IMPORTED, Decision, in_order
@@ -58,7 +58,7 @@ class History:
         """This machine's comparable, sound values since the latest decision on the metric."""
         return [point.value for point in self.past(metric, like) if not point.failed]
 
-    def past(self, metric: str, like: Entry) -> list[Point]:
+    def past(self, metric: str, like: Entry) -> list[PastValue]:
         """Those, and the failed ones among them. A place is an index into `runs`."""
         # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
         model = None if GPU_IN_NAME.search(metric) or len(like.cards) > 1 else like.gpu
@@ -73,19 +73,19 @@ class History:
             return like.has_method_of(entry) and same_cards and model in (None, entry.gpu)
 
         start = 0
-        accepted: list[Point] = []
+        accepted: list[PastValue] = []
         for at, decision in self.decisions:
             entry = self.runs[at].entries.get(metric)
             if decision.kind == "reset":
                 start, accepted = at + 1, []
             # Accepting an import says that its method is close enough.
             elif entry and not entry.void and (compares(entry) or entry.key.startswith(IMPORTED)):
-                start, accepted = at + 1, [Point(at, entry.value)]
+                start, accepted = at + 1, [PastValue(at, entry.value)]
         for at, run in enumerate(self.runs[start:], start) if like.corrected else ():
             if (entry := run.entries.get(metric)) and entry.restarts and compares(entry):
                 start, accepted = at, []
         return accepted + [
-            Point(at, value, not e.sound)
+            PastValue(at, value, not e.sound)
             for at, run in enumerate(self.runs[start:], start)
             if (e := run.entries.get(metric)) and compares(e)
             if e.sound or (e.verdict == "fail" and not e.void)

@@ -9,7 +9,7 @@ from rlperf_core.analysis.confirmation import as_measured_again, gate_failures, 
 from rlperf_core.analysis.detector import Assessment, assess, within_run_noise
 from rlperf_core.analysis.expectations import Expect, shortfalls
 from rlperf_core.analysis.figures import Figure, Figures, Identify
-from rlperf_core.analysis.health import health_findings
+from rlperf_core.analysis.limits import health_findings
 from rlperf_core.analysis.machine import machine_findings, machine_notes
 from rlperf_core.analysis.past import against
 from rlperf_core.analysis.thresholds import Override, Thresholds, overridden

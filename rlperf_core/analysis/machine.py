@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.card_health import speed
+from rlperf_core.analysis.card_health.card import MountedCard
 from rlperf_core.analysis.card_health.examination import (
     Examination,
     examine,
     is_accepted_limit,
     not_checked,
 )
-from rlperf_core.analysis.card_health.subject import Card
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import count, listing
 from rlperf_core.records.health import CardState
@@ -77,13 +77,13 @@ def _with_announced(state: CardState, record: Record) -> CardState:
 
 def _under_load(run: Figures) -> Iterator[Finding]:
     for gpu in run.record.hardware.gpus:
-        card, alone = Card(gpu, run.record.hardware), [f for f in run.judged if f.gpu is gpu]
+        card, alone = MountedCard(gpu, run.record.hardware), [f for f in run.judged if f.gpu is gpu]
         loaded = [figure.conditions for figure in alone if figure.family.loads_card]
         yield from speed.held_back(card, [figure.conditions for figure in alone], loaded)
         yield from _shared(card, [figure for figure in run.judged if gpu.index in figure.numbers])
 
 
-def _shared(card: Card, figures: Sequence[Figure]) -> Iterator[Finding]:
+def _shared(card: MountedCard, figures: Sequence[Figure]) -> Iterator[Finding]:
     found = {
         figure.name: others
         for figure in figures

@@ -9,14 +9,14 @@ from rlperf_core.analysis.detector import LASTING_RUNS, Assessment, assess, loss
 from rlperf_core.analysis.thresholds import Thresholds
 
 
-class Point(NamedTuple):
+class PastValue(NamedTuple):
     place: int  # Of its run in the history, or of its row in the table.
     value: float
     failed: bool = False
 
 
 def against(
-    past: Sequence[Point], value: float, limits: Thresholds, lower_is_better: bool = False
+    past: Sequence[PastValue], value: float, limits: Thresholds, lower_is_better: bool = False
 ) -> Assessment:
     """`past` is oldest first. The result's `level` and `began` are places."""
     sound = [point for point in past if not point.failed]

@@ -9,7 +9,7 @@ from rlperf_core.records.summary import Entry, Summary
 
 
 @dataclass(frozen=True)
-class Reading:
+class TrendPoint:
     id: str
     started: datetime
     value: float
@@ -32,7 +32,7 @@ class Trend:
     metric: str
     machine: str
     unit: str
-    runs: list[Reading]
+    runs: list[TrendPoint]
     change_points: list[Shift]
     left_out: int  # Runs whose settings differ from the latest one's.
 
@@ -49,7 +49,7 @@ def trend_of(
     having = [(run, run.entries[metric]) for run in runs if metric in run.entries]
     last_run, latest = having[-1]
     readings = [
-        Reading(run.id, run.started, entry.value, entry.verdict, _counts(run, entry))
+        TrendPoint(run.id, run.started, entry.value, entry.verdict, _counts(run, entry))
         for run, entry in having
         if entry.has_method_of(latest)
     ]

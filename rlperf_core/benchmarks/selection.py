@@ -9,7 +9,6 @@ from typing import Any
 
 from rlperf_core.analysis.times import seconds_in
 from rlperf_core.benchmarks.catalogue import catalogue, warp_devices
-from rlperf_core.benchmarks.command import Command
 from rlperf_core.benchmarks.envs import gym_vector, pool
 from rlperf_core.benchmarks.envs.engine import Engine
 from rlperf_core.benchmarks.families import ENTRY_POINT, declared
@@ -21,6 +20,7 @@ from rlperf_core.config.settings import Profile, Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import UsageError, suggest
 from rlperf_core.harness.benchmark import Benchmark
+from rlperf_core.own.command import Command
 from rlperf_core.records.hardware import Hardware
 
 STAGES = ("lowlevel", "links", "burn", "rl", "mujoco", "atari", "custom")

@@ -29,10 +29,10 @@ def check(
     from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.document import Block, Bullets, Paragraph
-    from rlperf_core.pipeline.checking import check_table
+    from rlperf_core.exchange.tables.check import check_table
+    from rlperf_core.exchange.tables.report import reading_blocks
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.records.judgement import exit_code
-    from rlperf_core.reports.reading import reading_blocks
     from rlperf_core.reports.tables import metric_table
 
     settings = load_settings(config, assignments or (), fail_on=fail_on)

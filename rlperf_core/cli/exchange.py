@@ -44,11 +44,12 @@ def import_files(
     from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.document import Block, Paragraph, Table
+    from rlperf_core.exchange import importing
+    from rlperf_core.exchange.tables.report import reading_blocks
     from rlperf_core.records.run import IMPORTED
     from rlperf_core.reports.files import write_reports
-    from rlperf_core.reports.reading import reading_blocks
-    from rlperf_core.store import importing, tracking
     from rlperf_core.store.local import HTML_REPORT, Records
+    from rlperf_core.store.mlflow import tracking
 
     experiment = load_settings(config, machine=machine).experiment
     records = Records(Home.locate(home))
@@ -87,7 +88,7 @@ def import_files(
     if added or any(
         row.counts and (row.behind or not row.run_id) for row in records.rows(None, True)
     ):
-        reply = tracking.sync_all(records.home, tracking.Request(experiment=experiment), say)
+        reply = tracking.sync_all(records.home, tracking.SyncRequest(experiment=experiment), say)
         reply.require(*ids)
         for remark in reply.remarks():
             say(remark)
@@ -121,8 +122,8 @@ def export(
     from rlperf_core.analysis.wording import count
     from rlperf_core.cli import output
     from rlperf_core.document import Paragraph
+    from rlperf_core.exchange import exporting
     from rlperf_core.files import replacing
-    from rlperf_core.store import exporting
     from rlperf_core.store.local import Records
 
     asked = kind or ("csv" if file == output.STDOUT else file.suffix.lower().removeprefix("."))

@@ -23,8 +23,8 @@ def _history(home: Home, config: Path | None, machine: str | None) -> "tuple[str
     """The named machine's, else this machine's, else that of the only one in the home."""
     from rlperf_core.config.loading import load_settings
     from rlperf_core.hardware.discovery import discover, machine_name
-    from rlperf_core.store import tracking
     from rlperf_core.store.local import DESCRIPTION, Records
+    from rlperf_core.store.mlflow import tracking
     from rlperf_core.store.past import history_of
 
     settings, records = load_settings(config, machine=machine), Records(home)
@@ -34,7 +34,7 @@ def _history(home: Home, config: Path | None, machine: str | None) -> "tuple[str
     is_local = any((records.folder(run.id) / DESCRIPTION).exists() for run in reversed(own))
     if home.tracking_uri != home.local_tracking_uri and not is_local:
         home.prepare()
-        request = tracking.Request(experiment=settings.experiment, seconds=0, machine=name)
+        request = tracking.SyncRequest(experiment=settings.experiment, seconds=0, machine=name)
         with suppress(*[RlperfError] * bool(own)):
             tracking.sync(home, request)
     machines = {run.machine for run in records.rows() if run.finished}

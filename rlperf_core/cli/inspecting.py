@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
     from rlperf_core.document import Paragraph
-    from rlperf_core.store import links
     from rlperf_core.store.local import HTML_REPORT
+    from rlperf_core.store.mlflow import urls
 
     folder = records.folder(record.id)
     if (folder / HTML_REPORT).exists():
@@ -29,12 +29,12 @@ def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
     if record.tracking.deleted:
         yield Paragraph("this run was deleted there, so it is in no baseline.", "MLflow:")
         return
-    is_served = record.tracking.uri.startswith("http") or links.ui_port(records.home)
+    is_served = record.tracking.uri.startswith("http") or urls.ui_port(records.home)
     hint = "" if is_served else " (after `rlperf ui`)"
-    yield Paragraph(links.run_link(record.tracking, records.home) + hint, "MLflow:")
+    yield Paragraph(urls.run_link(record.tracking, records.home) + hint, "MLflow:")
     earlier = records.summary(record.last_good) if record.last_good else None
     if earlier and (good := earlier.tracking) and good.uri == record.tracking.uri:
-        both = links.compare_link([good, record.tracking], records.home)
+        both = urls.compare_link([good, record.tracking], records.home)
         yield Paragraph(both, "Beside the last good run:")
 
 
@@ -155,8 +155,8 @@ def ui(
     import webbrowser
 
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.store.tracking import uri_label
-    from rlperf_core.store.ui import serving
+    from rlperf_core.store.mlflow.tracking import uri_label
+    from rlperf_core.store.mlflow.ui import serving
 
     place = Home.locate(home)
     if place.tracking_uri.startswith(("http", "databricks")):

@@ -23,15 +23,15 @@ def machines(
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.records.run import now
     from rlperf_core.reports.fleet import machines_report
-    from rlperf_core.store import tracking
     from rlperf_core.store.local import Records
+    from rlperf_core.store.mlflow import tracking
 
     settings, records, problem = load_settings(config), Records(Home.locate(home)), None
     output.check_writable(json, *report or ())
     if tracking.uri_label(records.home) != tracking.HOME_URI:
         records.home.prepare()
         try:
-            request = tracking.Request(experiment=settings.experiment, seconds=0, survey=True)
+            request = tracking.SyncRequest(experiment=settings.experiment, seconds=0, survey=True)
             tracking.sync(records.home, request)
         except RlperfError as error:
             problem = f"{str(error).removesuffix(tracking.SAVED)}This is what the home last heard."

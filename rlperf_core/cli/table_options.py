@@ -7,7 +7,7 @@ from typer import Option
 from rlperf_core.errors import UsageError
 
 if TYPE_CHECKING:
-    from rlperf_core.store.tables import Hints
+    from rlperf_core.exchange.tables.reader import Hints
 
 Globs = list[str] | None
 Lower = Annotated[
@@ -48,7 +48,7 @@ def hints(
     dates: str | None,
     transposed: bool,
 ) -> "Hints":
-    from rlperf_core.store.tables import Hints
+    from rlperf_core.exchange.tables.reader import Hints
 
     ways = {None: None, "day-first": True, "month-first": False}
     if dates not in ways:

@@ -20,10 +20,10 @@ def sync(config: o.Config = None, home: o.HomeOption = None, json: o.Json = None
     from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.document import Paragraph
-    from rlperf_core.store import tracking
+    from rlperf_core.store.mlflow import tracking
 
     request, place = (
-        tracking.Request(experiment=load_settings(config).experiment),
+        tracking.SyncRequest(experiment=load_settings(config).experiment),
         Home.locate(home),
     )
     check_writable(json)
@@ -57,8 +57,9 @@ def prune(
     from rlperf_core.config.loading import load_settings
     from rlperf_core.config.settings import parse_age
     from rlperf_core.document import Paragraph
-    from rlperf_core.store import pruning, tracking
+    from rlperf_core.store import pruning
     from rlperf_core.store.local import Records
+    from rlperf_core.store.mlflow import tracking
 
     settings, records = load_settings(config), Records(Home.locate(home))
     age = parse_age(older_than or _USUAL_AGE, "--older-than")
@@ -93,5 +94,5 @@ def prune(
     pruning.prune(records, rows, age, shrink=True)
     emit([Paragraph(f"Pruned {count(found.runs, 'run')}.")], json, data | {"done": True})
     if found.mlflow_bytes:
-        request = tracking.Request(experiment=settings.experiment)
+        request = tracking.SyncRequest(experiment=settings.experiment)
         tracking.sync_all(records.home, request, say).require(*(row.id for row in rows))

@@ -47,7 +47,7 @@ Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one
 Text = Annotated[str, Field(min_length=1, max_length=500, coerce_numbers_to_str=True)]
 
 
-class Table(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -70,12 +70,12 @@ def parse_age(text: str, name: str) -> float:
         ) from None
 
 
-class Population(Table):
+class Population(Section):
     individuals: PositiveInt = 1000
     steps: PositiveInt = 6000
 
 
-class Serve(Table):
+class Serve(Section):
     timezone: str = "UTC"
     # Prefect checks these lines when `rlperf serve` starts.
     nightly: str = "0 2 * * *"
@@ -96,14 +96,14 @@ class Serve(Table):
         return name
 
 
-class Notify(Table):
+class Notify(Section):
     slack: str | None = Field(None, pattern=r"^https?://")
     webhook: str | None = Field(None, pattern=r"^https?://")
     blocks: Globs = []
     warnings: bool = False
 
 
-class Settings(Table):
+class Settings(Section):
     profile: Profile = "standard"
     machine: Text | None = None
     reason: Text = "manual"

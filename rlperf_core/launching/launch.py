@@ -12,7 +12,7 @@ from rlperf_core.pipeline.order import carry_out
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Direct
 from rlperf_core.privacy import redact
-from rlperf_core.store import tracking
+from rlperf_core.store.mlflow import tracking
 
 _LOADERS = 4  # This process, Prefect's server, MLflow's process and the fork server.
 
@@ -44,7 +44,7 @@ def _under_prefect(run: Run, doubts: list[str]) -> None:
         if not embedded or run.record.hardware.cpu.usable >= _LOADERS:
             run.preload()
         mlflow = run.services.mlflow
-        mlflow.begin(tracking.Request(experiment=run.plan.settings.experiment))
+        mlflow.begin(tracking.SyncRequest(experiment=run.plan.settings.experiment))
         from rlperf_core.flows.suite import suite
         from rlperf_core.orchestration import api
 

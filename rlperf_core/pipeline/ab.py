@@ -13,15 +13,15 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rlperf_core import environ
 from rlperf_core.analysis import ab as analysis
 from rlperf_core.analysis.causes import is_contended
-from rlperf_core.benchmarks.checkouts import require_own_code
-from rlperf_core.benchmarks.invocation import invoked
-from rlperf_core.benchmarks.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
-from rlperf_core.config.settings import Duration, Settings, Table
+from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import RlperfError
 from rlperf_core.hardware.discovery import discover, machine_name, software
 from rlperf_core.hardware.load import LoadWatch
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
+from rlperf_core.own.checkouts import require_own_code
+from rlperf_core.own.invocation import invoked
+from rlperf_core.own.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
 from rlperf_core.pipeline.run import Progress
 from rlperf_core.privacy import redact, secrets_in
 from rlperf_core.records.ab import AB, AbResult, Pair
@@ -29,8 +29,8 @@ from rlperf_core.records.results import BenchmarkResult, Conditions, Curve, Meas
 from rlperf_core.records.run import Record, RunVerdict, now
 from rlperf_core.reports.ab import so_far
 from rlperf_core.reports.files import write_reports
-from rlperf_core.store import tracking
 from rlperf_core.store.local import Records
+from rlperf_core.store.mlflow import tracking
 
 _LAST_LINES = 12
 _VERDICTS: dict[str, RunVerdict] = {"slower": "fail", "inconclusive": "warn"}
@@ -44,7 +44,7 @@ def _percent(value: object) -> object:
     return value
 
 
-class Question(Table):
+class Question(Section):
     a: str = Field(pattern=r"\S")
     b: str = Field(pattern=r"\S")
     pattern: Annotated[str, AfterValidator(checked_pattern)] | None = None
@@ -217,7 +217,7 @@ def compare_commands(
             return record, None
         progress.started("MLflow", "publishing")
         try:
-            request = tracking.Request(experiment=settings.experiment, first=record.id)
+            request = tracking.SyncRequest(experiment=settings.experiment, first=record.id)
             tracking.sync(home, request).require(record.id)
         except RlperfError as error:
             return record, str(error)

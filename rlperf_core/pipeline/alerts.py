@@ -13,7 +13,7 @@ from rlperf_core.records.judgement import HEALTH, WHOLE_RUN, Judgement
 from rlperf_core.records.run import Finding, Record
 from rlperf_core.records.troubles import FEWER_GPUS, LISTING, ON_CARD, subjects_of
 from rlperf_core.reports.verdict import headline
-from rlperf_core.store.links import run_link
+from rlperf_core.store.mlflow.urls import run_link
 
 State = Literal["healthy", "warning", "broken", "failing"]
 Troubles = dict[str, State]

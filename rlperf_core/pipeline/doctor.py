@@ -31,14 +31,14 @@ _ALSO = {
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnosis:
     subject: str
     status: Literal["ok", "skipped", "warn", "error"]
     detail: str = ""
     remedy: str = ""
 
 
-def examine(settings: Settings, home: Home) -> Iterator[Check]:
+def examine(settings: Settings, home: Home) -> Iterator[Diagnosis]:
     hardware = discover(home.root)
     brief = Sampling(warmup_seconds=0, min_samples=1, min_seconds=0, max_seconds=0.01)
     context = Context(
@@ -48,20 +48,20 @@ def examine(settings: Settings, home: Home) -> Iterator[Check]:
     try:
         home.prepare()
     except UsageError as error:
-        yield Check("home", "error", str(error))
+        yield Diagnosis("home", "error", str(error))
     else:
-        yield Check("home", "ok", str(home.root))
+        yield Diagnosis("home", "ok", str(home.root))
         for gpu in hardware.visible_gpus:
             result, _ = supervisor.attempt(
                 GpuMemory(name="probe", gpu=gpu.index, mebibytes=1), context, 120
             )
-            yield Check(
+            yield Diagnosis(
                 f"gpu{gpu.index}",
                 "ok" if result.status == "ok" else "error",
                 result.reason or f"{gpu.name or 'it'} ran a kernel",
             )
     if hardware.gpu_error or not hardware.visible_gpus:
-        yield Check(
+        yield Diagnosis(
             "GPU",
             "error" if hardware.gpu_error else "skipped",
             hardware.gpu_error or "no NVIDIA GPU is visible",
@@ -73,11 +73,11 @@ def examine(settings: Settings, home: Home) -> Iterator[Check]:
         for module in benchmark.requires:
             users[module].append(benchmark.name)
         if reason := benchmark.skip_reason(context):
-            yield Check(benchmark.name, "skipped", reason)
+            yield Diagnosis(benchmark.name, "skipped", reason)
     for module, names in sorted(users.items()):
         yield _importable(module, names)
     if (shm := hardware.memory.shm_gb) is not None and shm < 0.25:
-        yield Check(
+        yield Diagnosis(
             "/dev/shm",
             "warn",
             f"only {shm * 1000:.0f} MB, so workers may die of SIGBUS",
@@ -85,7 +85,7 @@ def examine(settings: Settings, home: Home) -> Iterator[Check]:
         )
 
 
-def _importable(module: str, users: list[str]) -> Check:
+def _importable(module: str, users: list[str]) -> Diagnosis:
     opt_out_of_telemetry()
     command = [sys.executable, "-P", "-c", "import sys; __import__(sys.argv[1])", module]
     try:
@@ -94,9 +94,9 @@ def _importable(module: str, users: list[str]) -> Check:
         )
         why = tried.stderr.strip().rpartition("\n")[2] or f"exit code {tried.returncode}"
         if not tried.returncode:
-            return Check(module, "ok")
+            return Diagnosis(module, "ok")
     except subprocess.TimeoutExpired:
         why = "the import hangs"
     options = "" if f"No module named '{module}'" in why else "--force-reinstall --no-deps "
     remedy = f"{sys.executable} -m pip install {options}{_PACKAGES.get(module, module)}"
-    return Check(module, "error", f"{why}. Needed by {listing(users, 3)}", remedy)
+    return Diagnosis(module, "error", f"{why}. Needed by {listing(users, 3)}", remedy)

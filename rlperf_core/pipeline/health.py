@@ -14,7 +14,7 @@ from rlperf_core.records.hardware import OLDEST_HOST_GEN, Gpu, Hardware
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.run import Cause, Finding, RunVerdict
 from rlperf_core.records.summary import cards_of
-from rlperf_core.store import readings
+from rlperf_core.store import card_states
 from rlperf_core.store.local import Records
 from rlperf_core.store.past import history_of
 
@@ -38,7 +38,7 @@ class Health(BaseModel):
 def check_health(home: Home) -> Health:
     hardware, states = read_cards(home.root, _PATIENCE)
     wanted = [gpu for gpu in hardware.gpus if gpu.visible]
-    earlier, roll, notes = readings.last_readings(home, states), readings.last_roll(home), []
+    earlier, roll, notes = card_states.last_readings(home, states), card_states.last_roll(home), []
     cards = [
         each
         for each in examine(hardware, states, earlier, "since the last reading")
@@ -66,7 +66,7 @@ def check_health(home: Home) -> Health:
         errors.append(hardware.gpu_error or "No NVIDIA GPU is visible, so nothing was checked.")
     try:
         _remember(home, hardware, roll)
-        readings.keep_readings(home, [card.state for card in cards])
+        card_states.keep_readings(home, [card.state for card in cards])
     except OSError as error:
         notes.append(
             f"This reading was not stored in {home.root} ({error.strerror}), so the next one will "
@@ -115,16 +115,18 @@ def _vanished(gone: dict[str, str], same_boot: bool, hardware: Hardware) -> Iter
         )
 
 
-def _remember(home: Home, hardware: Hardware, roll: readings.Roll) -> None:
+def _remember(home: Home, hardware: Hardware, roll: card_states.Roll) -> None:
     # Under WSL a card has an address, but is not on this kernel's bus.
     here = {
         g.bus_id: g.name or "GPU"
         for g in hardware.gpus
         if g.bus_id and not has_left_the_bus(g.bus_id)
     }
-    now = readings.Roll(boot=boot_id(), cards=(roll.cards if roll.boot == boot_id() else {}) | here)
+    now = card_states.Roll(
+        boot=boot_id(), cards=(roll.cards if roll.boot == boot_id() else {}) | here
+    )
     if now.cards != roll.cards or (now.cards and now.boot != roll.boot):
-        readings.keep_roll(home, now)
+        card_states.keep_roll(home, now)
 
 
 def _is_accepted(finding: Finding, hardware: Hardware, home: Home) -> bool:

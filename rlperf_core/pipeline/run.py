@@ -14,8 +14,8 @@ from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import cards_of
 from rlperf_core.store.local import Records
+from rlperf_core.store.mlflow.tracking import Syncer
 from rlperf_core.store.past import history_of
-from rlperf_core.store.tracking import Syncer
 
 _INTERRUPTED = 130
 

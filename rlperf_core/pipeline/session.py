@@ -23,7 +23,7 @@ from rlperf_core.privacy import redact, redact_within
 from rlperf_core.records.listing import Row
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.store.local import HTML_REPORT, Records
-from rlperf_core.store.tracking import Syncer
+from rlperf_core.store.mlflow.tracking import Syncer
 
 # None of these bears on a result, and a webhook's address is its password.
 _NOT_STORED = {"notify", "serve", "folder", "prometheus", "retention"}

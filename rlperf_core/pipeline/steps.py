@@ -16,7 +16,8 @@ from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.health import CardState, Checkup
 from rlperf_core.records.run import now
 from rlperf_core.reports.files import write_reports
-from rlperf_core.store import pruning, readings, tracking
+from rlperf_core.store import card_states, pruning
+from rlperf_core.store.mlflow import tracking
 
 _PRUNED_AT_ONCE = 100
 
@@ -46,7 +47,7 @@ def fetch_history(run: Run, runner: Runner) -> None:
     experiment = run.plan.settings.experiment
     try:
         run.services.mlflow.sync(
-            tracking.Request(
+            tracking.SyncRequest(
                 experiment=experiment, seconds=0, machine=run.record.machine, gpus=gpus
             )
         )
@@ -66,9 +67,9 @@ def read_health(run: Run, runner: Runner) -> None:
     if checkup.problem:
         raise Setback(checkup.problem, retryable=False)
     states = [_state_of(gpu, found) for gpu in run.record.hardware.gpus if gpu.index in used]
-    earlier = readings.last_readings(home, states)
+    earlier = card_states.last_readings(home, states)
     with suppress(OSError):  # Saving the record says what is wrong with the home.
-        readings.keep_readings(home, states)
+        card_states.keep_readings(home, states)
     if checkup.start:
         checkup.end = states
     else:
@@ -129,7 +130,7 @@ def prune(run: Run, runner: Runner) -> None:
 def publish(run: Run, runner: Runner) -> None:
     """A dead MLflow loses nothing: the record waits in the home for the next sync."""
     try:
-        request = tracking.Request(experiment=run.plan.settings.experiment, first=run.record.id)
+        request = tracking.SyncRequest(experiment=run.plan.settings.experiment, first=run.record.id)
         reply = run.services.mlflow.sync(request)
         for remark in reply.remarks(apart_from=run.record.id):
             run.services.progress.note(remark)

@@ -10,7 +10,7 @@ from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.privacy import redact
 from rlperf_core.records.run import Decision, Record
 from rlperf_core.store.local import Records
-from rlperf_core.store.tracking import Request, Syncer, uri_label
+from rlperf_core.store.mlflow.tracking import Syncer, SyncRequest, uri_label
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def deciding(
     publishes = record.tracking and record.tracking.uri == uri_label(records.home)
     with closing(Syncer(records.home)) as mlflow:
         if publishes:  # It may have been deleted there since the last run.
-            look = Request(experiment=experiment, seconds=0, first=record.id)
+            look = SyncRequest(experiment=experiment, seconds=0, first=record.id)
             with suppress(RlperfError):
                 mlflow.sync(look.model_copy(update={"machine": record.machine}), more_follows=True)
         with FileLock(records.home.store_lock):
@@ -39,7 +39,7 @@ def deciding(
             records.save(record)
         yield record
         if publishes:
-            mlflow.sync(Request(experiment=experiment, first=record.id)).require(record.id)
+            mlflow.sync(SyncRequest(experiment=experiment, first=record.id)).require(record.id)
 
 
 def _holder(records: Records, record: Record, kind: str) -> Record:

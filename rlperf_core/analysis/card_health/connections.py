@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Note, Remark, Subject, Unchecked
+from rlperf_core.analysis.card_health.card import NOT_SHOWN, CardReading, Note, Remark, Unchecked
 from rlperf_core.analysis.wording import listing
 
 # NVML calls a link with no bridge on it "down" too. Only the name tells which cards take one.
@@ -28,7 +28,7 @@ FABRIC_MANAGER = (
 )
 
 
-def _should_be_up(card: Subject, up: int) -> str | None:
+def _should_be_up(card: CardReading, up: int) -> str | None:
     """Why the links that are down are not simply unconnected."""
     name = card.gpu.name or ""
     if (before := card.now.most_nvlinks_up) and before > up:
@@ -51,7 +51,7 @@ def _should_be_up(card: Subject, up: int) -> str | None:
     return "its board connects them" if alike and _ON_A_BOARD.search(name) else None
 
 
-def nvlink_state(card: Subject) -> Iterator[Remark]:
+def nvlink_state(card: CardReading) -> Iterator[Remark]:
     links, up = card.now.nvlinks or 0, card.now.nvlinks_up or 0
     if any(gpu.partitioned for gpu in card.hardware.gpus):
         yield Unchecked("MIG switches NVLink off")
@@ -68,7 +68,7 @@ def nvlink_state(card: Subject) -> Iterator[Remark]:
         )
 
 
-def nvlink_errors(card: Subject) -> Iterator[Remark]:
+def nvlink_errors(card: CardReading) -> Iterator[Remark]:
     def rise(name: str) -> int | None:
         return card.rise(lambda state: state.nvlink_errors.get(name))
 
@@ -91,13 +91,13 @@ def nvlink_errors(card: Subject) -> Iterator[Remark]:
         yield _NO_EARLIER
 
 
-def _has_just_started(card: Subject) -> bool:
+def _has_just_started(card: CardReading) -> bool:
     now = card.now
     since_reset = (now.at - now.reset_after).total_seconds() / 60 if now.reset_after else math.inf
     return min(now.driver_minutes or 0, since_reset) < _REGISTRATION_MINUTES
 
 
-def fabric(card: Subject) -> Iterator[Remark]:
+def fabric(card: CardReading) -> Iterator[Remark]:
     info, title = card.now.fabric, "no working NVLink fabric"
     if not info or not info.state:
         yield Unchecked("the card is on no fabric")
@@ -124,7 +124,7 @@ def fabric(card: Subject) -> Iterator[Remark]:
             yield card.finding("fail", "fabric", "an unhealthy NVLink fabric", evidence, action)
 
 
-def pcie_replays(card: Subject) -> Iterator[Remark]:
+def pcie_replays(card: CardReading) -> Iterator[Remark]:
     # Replays come with traffic, and so at the link's full speed, whatever it idles at.
     link, new = (
         card.gpu.pcie.wired,

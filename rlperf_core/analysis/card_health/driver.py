@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Remark, Subject
+from rlperf_core.analysis.card_health.card import NOT_SHOWN, CardReading, Remark
 from rlperf_core.records.run import Cause, Finding, Severity
 
 _ACTIONS: dict[int, tuple[Severity, str]] = {
@@ -17,7 +17,7 @@ _ACTIONS: dict[int, tuple[Severity, str]] = {
 _REBOOTS = (2, 7)
 
 
-def reachable(card: Subject) -> Iterator[Remark]:
+def reachable(card: CardReading) -> Iterator[Remark]:
     if card.now.problem:
         what, _, action = card.now.problem.partition(". ")
         yield Finding(
@@ -30,7 +30,7 @@ def reachable(card: Subject) -> Iterator[Remark]:
         )
 
 
-def recovery_action(card: Subject) -> Iterator[Remark]:
+def recovery_action(card: CardReading) -> Iterator[Remark]:
     if (code := card.now.recovery_action) is None:
         yield NOT_SHOWN
     elif code:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pydantic import BaseModel
 
 from rlperf_core.analysis.card_health import connections, driver, memory, speed, xid_events
-from rlperf_core.analysis.card_health.subject import Note, Remark, Subject, Unchecked
+from rlperf_core.analysis.card_health.card import CardReading, Note, Remark, Unchecked
 from rlperf_core.analysis.causes import LOWERED
 from rlperf_core.analysis.wording import listing
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import CardState
 from rlperf_core.records.run import Finding
 
-CHECKS: Mapping[str, Callable[[Subject], Iterator[Remark]]] = {
+CHECKS: Mapping[str, Callable[[CardReading], Iterator[Remark]]] = {
     "reachable": driver.reachable,
     "memory errors": memory.errors,
     "SRAM errors": memory.sram_errors,
@@ -51,7 +51,7 @@ def examine(
             old for old in earlier if old.uuid and (old.uuid, old.boot) == (state.uuid, state.boot)
         )
         others = [other for other in states if other is not state]
-        subject = Subject(gpu, hardware, state, next(same, None), others, since)
+        subject = CardReading(gpu, hardware, state, next(same, None), others, since)
         found = Examination(gpu=gpu.index, name=gpu.model, state=state)
         for name, rule in CHECKS.items():
             for remark in rule(subject):

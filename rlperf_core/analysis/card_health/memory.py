@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Remark, Subject, Unchecked
+from rlperf_core.analysis.card_health.card import NOT_SHOWN, CardReading, Remark, Unchecked
 from rlperf_core.analysis.wording import count
 
 _MOST_CORRECTED, _ROWS_THAT_FAIL, _PAGES_THAT_FAIL = 50_000_000, 512, 63
 _REPLACE = "Have the card replaced."
 
 
-def errors(card: Subject) -> Iterator[Remark]:
+def errors(card: CardReading) -> Iterator[Remark]:
     now = card.now
     if now.uncorrected is None:
         yield Unchecked("the card gives no ECC counts")
@@ -26,7 +26,7 @@ def errors(card: Subject) -> Iterator[Remark]:
         )
 
 
-def sram_errors(card: Subject) -> Iterator[Remark]:
+def sram_errors(card: CardReading) -> Iterator[Remark]:
     """Unlike the counts since the driver was loaded, this flag outlasts a reboot."""
     if card.now.sram_threshold_exceeded is None:
         yield NOT_SHOWN
@@ -35,7 +35,7 @@ def sram_errors(card: Subject) -> Iterator[Remark]:
         yield card.finding("fail", "sram", "failing SRAM", evidence, card.by_hand(_REPLACE))
 
 
-def repairs(card: Subject) -> Iterator[Remark]:
+def repairs(card: CardReading) -> Iterator[Remark]:
     if card.now.unrepairable is None:
         yield NOT_SHOWN
     elif card.now.unrepairable:
@@ -43,7 +43,7 @@ def repairs(card: Subject) -> Iterator[Remark]:
         yield card.finding("fail", "unrepairable", title, evidence, card.by_hand(_REPLACE))
 
 
-def remapped_rows(card: Subject) -> Iterator[Remark]:
+def remapped_rows(card: CardReading) -> Iterator[Remark]:
     now = card.now
     # A GeForce card answers the call without having the feature.
     if now.remapped_rows is None or (
@@ -67,7 +67,7 @@ def remapped_rows(card: Subject) -> Iterator[Remark]:
         yield card.finding("warn", "row_remap", "decaying memory", evidence, action)
 
 
-def retired_pages(card: Subject) -> Iterator[Remark]:
+def retired_pages(card: CardReading) -> Iterator[Remark]:
     now = card.now
     if now.retired_pages is None:
         yield NOT_SHOWN

@@ -3,7 +3,13 @@
 from collections.abc import Collection, Iterator, Sequence
 from statistics import median
 
-from rlperf_core.analysis.card_health.subject import NOT_SHOWN, Card, Remark, Subject, Unchecked
+from rlperf_core.analysis.card_health.card import (
+    NOT_SHOWN,
+    CardReading,
+    MountedCard,
+    Remark,
+    Unchecked,
+)
 from rlperf_core.analysis.causes import LOWERED, restore_power_limit
 from rlperf_core.analysis.wording import listing
 from rlperf_core.records.health import SLOWDOWNS
@@ -17,7 +23,7 @@ _COOLING = "Check its fans, the dust and the airflow."
 _ACCEPT = "If it is meant to be so, accept a run that has it: `rlperf baseline accept`."
 
 
-def _slowdown(card: Card, reasons: Collection[str], detail: str) -> Iterator[Finding]:
+def _slowdown(card: MountedCard, reasons: Collection[str], detail: str) -> Iterator[Finding]:
     if "brake" in reasons:
         action = card.by_hand("Check the power supply, its cables, and the server's power capping.")
         evidence = f"the power supply signals it to slow down{detail}"
@@ -34,7 +40,7 @@ def _slowdown(card: Card, reasons: Collection[str], detail: str) -> Iterator[Fin
         yield card.finding("warn", "thermal", "too much heat", evidence, card.by_hand(_COOLING))
 
 
-def lasting_slowdowns(card: Subject) -> Iterator[Remark]:
+def lasting_slowdowns(card: CardReading) -> Iterator[Remark]:
     if (mask := card.now.slowdowns) is None:
         yield NOT_SHOWN
         return
@@ -44,7 +50,7 @@ def lasting_slowdowns(card: Subject) -> Iterator[Remark]:
     yield from _slowdown(card, reasons, f", at {heat:.0f} °C" if heat else "")
 
 
-def power_limit(card: Subject) -> Iterator[Remark]:
+def power_limit(card: CardReading) -> Iterator[Remark]:
     limit, default = card.gpu.power_limit_w, card.gpu.default_power_limit_w
     if not limit or not default:
         yield NOT_SHOWN
@@ -64,7 +70,7 @@ def _lasts(reason: str, seen: Sequence[Conditions]) -> bool:
 
 
 def held_back(
-    card: Card, seen: Sequence[Conditions], loaded: Sequence[Conditions]
+    card: MountedCard, seen: Sequence[Conditions], loaded: Sequence[Conditions]
 ) -> Iterator[Finding]:
     """`seen` is from all that ran on the card, and `loaded` from what kept it fully busy."""
     reasons = [name for name in SLOWDOWNS if _lasts(name, seen)]
@@ -80,7 +86,7 @@ def held_back(
         yield card.finding("warn", "clock", "locked clocks", evidence, f"{action} {_ACCEPT}", True)
 
 
-def _locked_clock(card: Card, loaded: Sequence[Conditions]) -> str | None:
+def _locked_clock(card: MountedCard, loaded: Sequence[Conditions]) -> str | None:
     """NVML cannot read a lock, so it shows as a low clock under full load with no other reason."""
     free = [each for each in loaded if each.readings and not each.slowdowns.keys() - {"set"}]
     share = _SET_CLOCK if _lasts("set", free) else _UNEXPLAINED_CLOCK
@@ -102,7 +108,7 @@ def _locked_clock(card: Card, loaded: Sequence[Conditions]) -> str | None:
     return None
 
 
-def other_jobs(card: Card, jobs: Sequence[str]) -> Finding:
+def other_jobs(card: MountedCard, jobs: Sequence[str]) -> Finding:
     action = (
         "Find it with nvidia-smi, and run again once it has ended. If it is not yours, tell the "
         f"host. {_ACCEPT}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
-from rlperf_core.analysis.card_health.subject import Note, Remark, Subject, Unchecked
+from rlperf_core.analysis.card_health.card import CardReading, Note, Remark, Unchecked
 from rlperf_core.analysis.wording import listing
 from rlperf_core.records.health import Xid
 
@@ -43,7 +43,7 @@ def _codes(xids: Iterable[Xid]) -> str:
     return listing([str(code) for code in sorted({xid.code for xid in xids})])
 
 
-def _is_over(xid: Xid, card: Subject) -> bool:
+def _is_over(xid: Xid, card: CardReading) -> bool:
     """Whether the card has been reset, or its driver reloaded, since the event."""
     if xid.minutes_ago is None:
         return False
@@ -55,7 +55,7 @@ def _is_grave(xid: Xid) -> bool:
     return xid.code in _GRAVE or bool(xid.fatal)
 
 
-def of_the_card(card: Subject) -> Iterator[Remark]:
+def of_the_card(card: CardReading) -> Iterator[Remark]:
     logged, name = card.now.xids or [], f"gpu{card.gpu.index}"
     if card.now.xids is None:
         yield _NO_LOG
@@ -100,7 +100,7 @@ def _meaning(xid: Xid) -> str:
     return "which is not known to mean a faulty card"
 
 
-def of_switches(card: Subject) -> Iterator[Remark]:
+def of_switches(card: CardReading) -> Iterator[Remark]:
     """The log does not say which cards a switch's port serves, so an event counts for them all."""
     standing = [xid for xid in card.now.switch_xids if not _is_over(xid, card)]
     if card.now.xids is None:

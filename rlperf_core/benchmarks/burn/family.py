@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from rlperf_core.analysis.card_health.subject import Card
+from rlperf_core.analysis.card_health.card import MountedCard
 from rlperf_core.analysis.causes import hands_on
 from rlperf_core.analysis.family import Case, Family, Limit, Suspicion
 from rlperf_core.analysis.figures import Figure
-from rlperf_core.analysis.health import short_of
+from rlperf_core.analysis.limits import short_of
 from rlperf_core.analysis.wording import count, duration, listing, number
 from rlperf_core.document import Block, Chart, Line, Table
 from rlperf_core.records.run import Finding, Record
@@ -53,7 +53,7 @@ class Sustained(Family):
                 limit = Limit(best, "its best sibling", warn=_OF_THE_BEST, fail=0.5)
                 yield from short_of(figure, "sibling", limit)
             # A sound card gives up about 15% as it reaches its power cap, and a laptop far more.
-            if figure.gpu and not Card(figure.gpu, figure.hardware).is_laptop:
+            if figure.gpu and not MountedCard(figure.gpu, figure.hardware).is_laptop:
                 limit = Limit(_detail(figure, "first"), "its first seconds", warn=_KEEPS, fail=0.5)
                 yield from short_of(figure, "fade", limit)
 

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import DirectoryPath, Field
 
-from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.envs.comparison import OwnEngines
 from rlperf_core.benchmarks.envs.family import AtariEngines, MujocoEngines
 from rlperf_core.benchmarks.own import OwnWorkloads
@@ -29,6 +28,7 @@ from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Windowed, Workload
 from rlperf_core.harness.search import climbing, duel
+from rlperf_core.own import inputs
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 
 FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
@@ -144,8 +144,8 @@ class Engine(Benchmark):
             usual = kept.enter_context(self.prepare("", meter.context))
             fixed = meter.measure("", nullcontext(usual))
             if self.directory:
-                files = list(makeup.module_files(self.env.rpartition(":")[0], self.directory))
-                made_of = makeup.examine(files, self.directory, [sys.executable], os.environ)
+                files = list(inputs.module_files(self.env.rpartition(":")[0], self.directory))
+                made_of = inputs.examine(files, self.directory, [sys.executable], os.environ)
                 meter.state(made_of=made_of)
             if not self.sweep:
                 return

@@ -10,8 +10,8 @@ from pathlib import Path
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from rlperf_core.benchmarks.makeup import module_files
 from rlperf_core.harness.benchmark import BadParameter
+from rlperf_core.own.inputs import module_files
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from rlperf_core.analysis import causes
 from rlperf_core.analysis.causes import Case, Suspicion, hands_on
 from rlperf_core.analysis.family import Limit, LowLevel
 from rlperf_core.analysis.figures import Figure
-from rlperf_core.analysis.health import short_of
+from rlperf_core.analysis.limits import short_of
 from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.analysis.wording import listing
 from rlperf_core.benchmarks.lowlevel.pcie_path import FAILS, FILLS, PciePath

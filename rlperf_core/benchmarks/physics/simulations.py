@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, FilePath
 
-from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.physics.scaling import Scaling
 from rlperf_core.harness.benchmark import BadParameter, Benchmark, Context
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import Member
 from rlperf_core.harness.sampling import Workload
+from rlperf_core.own import inputs
 from rlperf_core.records.results import Labels, Measurement
 
 if TYPE_CHECKING:
@@ -125,8 +125,8 @@ class OwnScene(Benchmark):
         mujoco.set_mju_user_warning(print)  # Or it leaves a log in the user's folder.
         self.model()
         files, folder = map(Path, mujoco.mju_getXMLDependencies(str(self.file))), self.file.parent
-        made_of = makeup.examine([], folder, [sys.executable], os.environ)
-        made_of.files = makeup.digests(files, folder)
+        made_of = inputs.examine([], folder, [sys.executable], os.environ)
+        made_of.files = inputs.digests(files, folder)
         contents = hashlib.sha256(repr(sorted(made_of.files.values())).encode()).hexdigest()[:12]
         meter.state(made_of=made_of, contents=contents)
         super().measure(meter)

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from rlperf_core.benchmarks import makeup
 from rlperf_core.benchmarks.own import OwnWorkloads
 from rlperf_core.benchmarks.rl import LEARNER_MODULES
 from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Sampling, Windowed
+from rlperf_core.own import inputs
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Sample, Stage
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Marl(Benchmark):
     def measure(self, meter: Meter) -> None:
         super().measure(meter)
         if self.stage == "custom":
-            meter.state(made_of=makeup.examine([], Path(), [sys.executable], os.environ))
+            meter.state(made_of=inputs.examine([], Path(), [sys.executable], os.environ))
 
     def start(self, context: Context) -> "Stepper":
         from rlperf_core.benchmarks.devices import open_device

@@ -1,0 +1,1 @@
+"""All that decides how a table is read, and the check of its newest row."""

@@ -1,0 +1,31 @@
+"""How a table was read, said before any result that rests on it."""
+
+from collections.abc import Iterator
+
+from rlperf_core.analysis.wording import count, listing
+from rlperf_core.document import Block, Paragraph
+from rlperf_core.exchange.tables.sheet import Reading
+
+_WAYS = {
+    "higher": "Higher is better:",
+    "lower": "Lower is better:",
+    "unknown": "Direction unknown, so read as higher is better:",
+}
+
+
+def reading_blocks(reading: Reading) -> Iterator[Block]:
+    yield Paragraph(f"row {reading.newest_row}, {reading.newest_because}.", "Newest:")
+    if rows := [f"row {number}" for number in reading.totals]:
+        yield Paragraph(f"{listing(rows, 12)}.", "Passed over as totals:")
+    split = [f"'{name}'" for name in reading.split_by]
+    series = f"one for each {listing(split)}." if split else "all rows are one."
+    if others := reading.rows_of_other_machines:
+        series = series if split else "the newest row's machine."
+        series += f" Left out: {count(others, 'row')} of other machines."
+    yield Paragraph(series, "Series:")
+    for way, lead in _WAYS.items():
+        if names := [name for name, each in reading.directions.items() if each == way]:
+            settle = " --higher-is-better or --lower-is-better settles it." * (way == "unknown")
+            yield Paragraph(f"{listing(names, 12)}.{settle}", lead)
+    if left := [f"{name} ({why})" for name, why in reading.not_judged.items()]:
+        yield Paragraph(f"{listing(left, 12)}.", "Not judged:")

@@ -1,0 +1,1 @@
+"""Keeping MLflow in step with the home, and serving its UI."""

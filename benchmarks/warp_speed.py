@@ -19,8 +19,8 @@ from statistics import median
 
 import mujoco
 
-from rlperf_core.benchmarks import side_environments
 from rlperf_core.benchmarks.physics import scene
+from rlperf_core.benchmarks.physics.warp import ENVIRONMENT
 from rlperf_core.harness.sampling import interval
 from rlperf_core.home import Home
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--worlds", type=int, default=16)
     options = parser.parse_args()
-    sys.path.append(str(side_environments.packages(Home.locate().environments, "mujoco-warp")))
+    sys.path.append(str(ENVIRONMENT.packages(Home.locate().environments)))
     from rlperf_core.benchmarks.physics.warp import scenes, worlds
 
     testspeed = import_module("mujoco_warp.testspeed")

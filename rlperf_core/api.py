@@ -2,9 +2,10 @@
 
 import json
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from rlperf_core.errors import RlperfError, UsageError
@@ -35,6 +36,15 @@ __all__ = [
     "load",
     "run",
 ]
+
+
+def _report(module: str, function: str) -> Callable[[object], str]:
+    """The reports are loaded only when something is printed."""
+    return lambda shown: str(resolve_name(f"rlperf_core.reports.{module}:{function}")(shown))
+
+
+Record.in_brief, AbResult.in_brief = _report("files", "in_brief"), _report("ab", "in_brief")
+Record.in_a_notebook = _report("files", "job_summary")
 
 
 def _settings(config: str | Path | None, **options: object) -> "Settings":

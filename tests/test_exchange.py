@@ -99,7 +99,7 @@ def test_an_import_is_a_baseline_only_once_it_is_accepted(tmp_path):
         ours = Entry(
             1, "GB/s", Transfer(name="gpu0.h2d").key(), "new", True, None, False, "Transfer"
         )
-        return History([Summary.of(record)], "m").baseline(H2D, ours)
+        return [each.value for each in History([Summary.of(record)], "m").past(H2D, ours)]
 
     for text in (NVBANDWIDTH, TABLE):
         [record] = read(tmp_path, text, "m")

@@ -7,7 +7,7 @@ from scipy.stats import binom
 from rlperf_core.config.settings import Settings
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
-from rlperf_core.harness.search import climb, climbing, duel
+from rlperf_core.harness.search import climbing, duel
 from rlperf_core.records.results import Sample
 
 
@@ -78,7 +78,8 @@ def test_the_search_climbs_while_the_machine_slows_and_respects_its_time(seconds
         )
         open_now.remove(x)
 
-    assert climb(2, [lambda x: x - 1, lambda x: x + 1], prepare, seconds, clock)[0] == expected
+    with climbing(2, [lambda x: x - 1, lambda x: x + 1], prepare, seconds, clock) as (best, *_):
+        assert best == expected
     assert open_now == set()
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import builders
 from rlperf_core.analysis.advice import advise
-from rlperf_core.benchmarks import side_environments
 from rlperf_core.benchmarks.catalogue import catalogue
 from rlperf_core.benchmarks.physics.warp import Warp
 from rlperf_core.benchmarks.selection import select
@@ -77,7 +76,7 @@ def test_a_users_scene_gives_a_sweep_unless_it_overflows(xml, room, said, ready,
 @pytest.mark.slow
 def test_trajectories_that_leave_mujocos_are_refused(ready, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    assert side_environments.packages(ready.environments, "mujoco-warp")
+    assert Warp.side_environment.packages(ready.environments)
     simulator = Warp(name="x")._simulator(ready)
     workload = simulator.workload(8, steered=True)
     workload.check()

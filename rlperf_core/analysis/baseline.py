@@ -12,7 +12,7 @@ from rlperf_core.analysis.past import PastValue
 from rlperf_core.analysis.thresholds import Thresholds
 from rlperf_core.analysis.workload_changes import PROFILE, probe_name
 from rlperf_core.records.run import IMPORTED, Decision, in_order
-from rlperf_core.records.summary import GPU_IN_NAME, Card, Entry, Summary
+from rlperf_core.records.summary import Card, Entry, Summary
 
 BORROWED_PER_MACHINE = 5
 
@@ -54,14 +54,13 @@ class History:
     def _others(self) -> list[Summary]:
         return [run for run in self._lenders if run.cards]
 
-    def baseline(self, metric: str, like: Entry) -> list[float]:
-        """This machine's comparable, sound values since the latest decision on the metric."""
-        return [point.value for point in self.past(metric, like) if not point.failed]
-
     def past(self, metric: str, like: Entry) -> list[PastValue]:
-        """Those, and the failed ones among them. A place is an index into `runs`."""
+        """This machine's comparable values since the latest decision, failed ones included.
+
+        A value's place is the index of its run in `runs`.
+        """
         # RL runs on whichever GPU is visible first, and another model's rate is no baseline for it.
-        model = None if GPU_IN_NAME.search(metric) or len(like.cards) > 1 else like.gpu
+        model = None if like.named or len(like.cards) > 1 else like.gpu
         stated = (e for run in self.runs if (e := run.entries.get(metric)) and e.key == like.key)
         # A scene from before its files were hashed is taken to be the first one that was.
         scene = like.contents and next((e.contents for e in stated if e.contents), like.contents)
@@ -79,7 +78,7 @@ class History:
             if decision.kind == "reset":
                 start, accepted = at + 1, []
             # Accepting an import says that its method is close enough.
-            elif entry and not entry.void and (compares(entry) or entry.key.startswith(IMPORTED)):
+            elif entry and not entry.void and (compares(entry) or entry.imported):
                 start, accepted = at + 1, [PastValue(at, entry.value)]
         for at, run in enumerate(self.runs[start:], start) if like.corrected else ():
             if (entry := run.entries.get(metric)) and entry.restarts and compares(entry):
@@ -108,9 +107,7 @@ class History:
                 return run.id
         return None
 
-    def levels(
-        self, thresholds: Callable[[str], Thresholds] = lambda _: Thresholds()
-    ) -> dict[str, Level]:
+    def levels(self, thresholds: Callable[[str, Entry], Thresholds]) -> dict[str, Level]:
         """What the next run would be compared with, if it had the latest settings."""
         present = {card.index for card in self.cards}
         latest = {
@@ -121,13 +118,13 @@ class History:
         }
         levels = {}
         for metric, entry in latest.items():
-            if values := self.baseline(metric, entry):
-                found = assess(values, values[-1], thresholds(metric), entry.lower_is_better)
+            if values := [each.value for each in self.past(metric, entry) if not each.failed]:
+                found = assess(values, values[-1], thresholds(metric, entry), entry.lower_is_better)
                 levels[metric] = Level(found.baseline or 0, entry.unit, found.runs)
         return levels
 
     def accepted_runs(self) -> list[Summary]:
-        """Since the latest reset, in the order of the decisions."""
+        """The runs that were accepted since the latest reset, in the order of the decisions."""
         found: list[Summary] = []
         for at, decision in self.decisions:
             found = [*found, self.runs[at]] if decision.kind == "accept" else []
@@ -138,24 +135,26 @@ class History:
         return any(entry and not entry.void for entry in entries)
 
     def accepted_sizes(self, kind: str, gpu: int) -> list[float]:
-        """Of the findings of this kind on this card, in the runs that were accepted."""
+        """The sizes of the card's findings of this kind, in the runs that were accepted."""
         findings = (each for run in self.accepted_runs() for each in run.card_findings)
         return [size for *which, size in findings if which == [kind, gpu]]
 
     def accepted_limits(self, gpu: int) -> list[float]:
-        """Of power, in watts."""
+        """The card's power limits, in watts, in the runs that were accepted."""
         name = next((card.name for card in self.cards if card.index == gpu), None)
         cards = (card for run in self.accepted_runs() for card in run.cards)
         return [
             c.power_limit_w for c in cards if (c.index, c.name) == (gpu, name) and c.power_limit_w
         ]
 
-    def borrowed(self, metric: str, like: Entry, alike: Callable[[Card], bool]) -> list[float]:
+    def borrowed(self, like: Entry, alike: Callable[[Card], bool]) -> list[float]:
         """Recent values from other machines, on any card of the same model that is `alike`."""
         values: defaultdict[str, list[float]] = defaultdict(list)
-        for run in self._others if like.gpu and GPU_IN_NAME.search(metric) else ():
+        if not like.gpu or not like.named:
+            return []
+        for run in self._others:
             for card in run.cards:
-                entry = run.entries.get(GPU_IN_NAME.sub(f"gpu{card.index}", metric))
+                entry = run.entries.get(like.named.on(card.index for _ in like.named.cards))
                 fits = entry and entry.sound and entry.gpu == like.gpu and like.has_method_of(entry)
                 if entry and fits and alike(card):
                     values[run.machine].append(entry.value)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from rlperf_core.records.results import GPU, PEER
+from rlperf_core.records.names import CardName
+from rlperf_core.records.results import GPU, PEER, Labels
 from rlperf_core.records.run import Record
-from rlperf_core.records.summary import GPU_IN_NAME, Card, Summary, cards_of
+from rlperf_core.records.summary import Card, Summary, cards_of
 
 _Test = Callable[[Card, Card], object]
 
@@ -67,19 +68,27 @@ class Numbering:
     def number(self, old: int) -> int:
         return self.numbers.get(old, old)
 
-    def name(self, old: str) -> str:
-        return GPU_IN_NAME.sub(lambda match: f"gpu{self.number(int(match[1]))}", old)
+    def _moved(self, name: str, named: CardName | None) -> tuple[str, CardName | None]:
+        if not named:
+            return name, None
+        cards = tuple(map(self.number, named.cards))
+        return named.on(cards), named._replace(cards=cards)
+
+    def _labels(self, labels: Labels) -> Labels:
+        cards = {k: old for k, old in labels.items() if k in (GPU, PEER) and isinstance(old, int)}
+        return labels | {label: self.number(old) for label, old in cards.items()}
 
     def summary(self, run: Summary) -> Summary:
         """Without the figures of cards that are no baseline for those in their place."""
         if self.changes_nothing:
             return run
-        entries = {
-            self.name(name): entry._replace(cards=cards)
-            for name, entry in run.entries.items()
-            for cards in [tuple(map(self.number, entry.cards))]
-            if self.foreign.isdisjoint(cards)
-        }
+        entries = {}
+        for name, entry in run.entries.items():
+            if self.foreign.isdisjoint(cards := tuple(map(self.number, entry.cards))):
+                name, named = self._moved(name, entry.named)
+                entries[name] = entry._replace(
+                    cards=cards, named=named, labels=self._labels(entry.labels)
+                )
         numbers = {old: new for old, new in self.numbers.items() if new not in self.foreign}
         renumbered = {
             "entries": entries,
@@ -95,15 +104,16 @@ class Numbering:
         run = run.model_copy(deep=True)
         for gpu in run.hardware.gpus:
             gpu.index = self.number(gpu.index)
-        run.metrics = {self.name(name): metric for name, metric in run.metrics.items()}
+        renamed = {}
+        for old, metric in run.metrics.items():
+            renamed[old], metric.named = self._moved(old, metric.named)
+        run.metrics = {renamed[old]: metric for old, metric in run.metrics.items()}
         for result in run.benchmarks:
-            result.measurements = {self.name(n): m for n, m in result.measurements.items()}
+            result.measurements = {renamed.get(n, n): m for n, m in result.measurements.items()}
             result.gpu = None if result.gpu is None else self.number(result.gpu)
             result.gpus = list(map(self.number, result.gpus))
             for figure in result.measurements.values():
-                for label in {GPU, PEER} & figure.labels.keys():
-                    if isinstance(old := figure.labels[label], int):
-                        figure.labels[label] = self.number(old)
+                figure.labels = self._labels(figure.labels)
         return run
 
 

@@ -1,6 +1,5 @@
 """The causes that any figure can have. A rule speaks only when a measurement supports it."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,22 +9,23 @@ from rlperf_core.analysis.workload_changes import commit_of
 from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.results import Conditions
-from rlperf_core.records.run import Cause, Record
+from rlperf_core.records.run import Cause, Change, Record
 
 if TYPE_CHECKING:
     from rlperf_core.analysis.figures import Figure
 
-# Facts that matter only to the families that use their topic. No family uses "nothing".
+# What a family's `topics` may name, and the packages that each stands for. Beyond these, a package
+# bears on the figures of the benchmarks that declare it.
 TOPICS = {
-    "nothing": "prefect|mlflow|index of .*",
-    "mujoco": "mujoco",
-    "envpool": "envpool",
-    "gymnasium": "gymnasium|ale-py|opencv.*",
-    "benchmarl": "vmas|benchmarl|torchrl|tensordict",
-    "gpu": "driver|CUDA|GPUs|gpu.*|nvidia.*",
-    "disk": "disk|file system",
-    "torch": "torch",
+    "mujoco": ("mujoco",),
+    "envpool": ("envpool",),
+    "gymnasium": ("gymnasium", "ale-py", "opencv-python-headless"),
+    "benchmarl": ("vmas", "benchmarl", "torchrl", "tensordict"),
+    "gpu": tuple(f"nvidia-{x}{cuda}" for x in ("cublas", "cuda-runtime") for cuda in ("", "-cu12")),
+    "disk": (),
+    "torch": ("torch",),
 }
+EVERYWHERE = ("rlperf", "python", "numpy")  # The software that bears on every figure.
 LOWERED = 0.95  # A power limit under this share of another is a lower one.
 TELL_THE_PROVIDER = "This is a virtual machine: send this report to the provider, or rent another."
 
@@ -182,14 +182,16 @@ def cpu_quota(case: Case) -> Iterator[Suspicion]:
 
 
 def changed(case: Case) -> Iterator[Suspicion]:
-    uses = case.figure.family.topics(case.figure)
+    topics = case.figure.family.topics(case.figure)
+    packages = {*EVERYWHERE, *(case.figure.result.packages or ())}
+    packages.update(name for topic in topics for name in TOPICS.get(topic, ()))
 
-    def matters(fact: str) -> bool:
-        topic = next((name for name, facts in TOPICS.items() if re.fullmatch(facts, fact)), None)
-        return topic is None or topic in uses
+    def matters(change: Change) -> bool:
+        if change.topic == "software":
+            return change.fact in packages
+        return not change.benchmark and (change.topic is None or change.topic in topics)
 
-    changes = (change for change in case.judgement.changes if not change.benchmark)
-    if relevant := [str(change) for change in changes if matters(change.fact)]:
+    if relevant := [str(change) for change in case.judgement.changes if matters(change)]:
         yield Suspicion(
             0.55,
             "change",

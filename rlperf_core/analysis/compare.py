@@ -75,19 +75,17 @@ def impact(metric: Metric) -> str:
 
 
 def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] = ()) -> Comparison:
-    for record in (record for record in records if record.ab):
-        raise UsageError(
-            f"Run {record.id} compared two commands. `rlperf show {record.id}` has it."
-        )
+    if other := next((record.id for record in records if record.answer), None):
+        raise UsageError(f"Run {other} compared two commands. `rlperf show {other}` has it.")
     if prices and (len(prices) != len(records) or not all(0 < p < math.inf for p in prices)):
         raise UsageError(f"Give a price above 0 for each of the {count(len(records), 'run')}.")
-    first, columns, facts = policy.figures(records[0]), [], []
+    first, columns, shown = policy.figures(records[0]), [], []
     for at, record in enumerate(records):
         numbering = numbering_for(record, records[0])
         uuids = [{gpu.uuid for gpu in each.hardware.gpus} for each in (record, records[0])]
         shares_a_card = uuids[0] & uuids[1] - {None}
         run = policy.figures(numbering.record(record) if shares_a_card else record)
-        facts.append(facts_of(run.record) | _links(run.record))
+        shown.append(run.record)
         columns.append(column := _column(run, first if at else None, policy))
         if shares_a_card:
             column.renumbered = {a: b for a, b in numbering.numbers.items() if a != b}
@@ -95,13 +93,11 @@ def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] =
             rates = _step_rates(run, column).items()
             column.price = price
             column.steps_for_one = {name: rate * 3600 / price for name, rate in rates}
-    changed = dict.fromkeys(
-        change.fact
-        for other in facts[1:]
-        for change in differences(facts[0], other)
-        # A run that copied nothing did not see its link.
-        if (change.before and change.after) or not change.fact.endswith("under load")
-    )
+    changed = [change.fact for other in shown[1:] for change in differences(shown[0], other)]
+    links = list(map(_links, shown))
+    # A run that copied nothing did not see its link.
+    changed += [k for other in links[1:] for k in other if links[0].get(k, other[k]) != other[k]]
+    facts = [facts_of(run) | seen for run, seen in zip(shown, links, strict=True)]
     return Comparison(
         runs=columns, differences={fact: [each.get(fact) for each in facts] for fact in changed}
     )
@@ -133,6 +129,7 @@ def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
                         include={"value", "unit", "low", "high", "lower_is_better"}
                     )
                 )
+                shown.named = record.metrics[f"{figure.name}.{suffix}"].named
                 before = theirs.extra(suffix) if theirs and metric.baseline else None
                 shown.baseline = before.value if before else None
                 shown.change = detail.value / before.value - 1 if before and before.value else None
@@ -150,7 +147,7 @@ def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
 
 def _against(figure: Figure, theirs: Figure | None, policy: Policy) -> Metric:
     stored = figure.run.record.metrics[figure.name]
-    metric = Metric(**stored.model_dump(include=_KEPT))
+    metric = Metric(**stored.model_dump(include=_KEPT), named=stored.named)
     if not theirs:
         return metric
     earlier = theirs.run.record.metrics[theirs.name]

@@ -13,6 +13,7 @@ from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Finding, Metric, Record
 
 _CLEAR_LOSS = 0.03
+_ON_CPUS = ("cpu_steal", "cpu_contention", "cpu_quota")
 
 
 def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgement:
@@ -28,7 +29,7 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
         cases = () if finding.causes else (Case(run[n], judgement, good) for n in finding.metrics)
         suspicions = [each for case in cases for each in case.figure.family.causes(case)]
         if finding.kind == "contention":  # The figure need not be low, so nothing else applies.
-            suspicions = [each for each in suspicions if each.kind.startswith("cpu_")]
+            suspicions = [each for each in suspicions if each.kind in _ON_CPUS]
         causes = [
             cause.model_copy(update={"action": for_run(cause.action, record.id)})
             for cause in finding.causes or ranked(suspicions)

@@ -103,6 +103,7 @@ def shortfalls(run: Figures, expect: Expect) -> Iterator[Finding]:
             yield Finding(
                 kind="claim",
                 severity="fail",
+                title=claim.what,
                 message=f"{claim.what}: the listing says {claim.claimed}, this machine has "
                 f"{claim.measured}.",
                 metrics=list(claim.metrics),

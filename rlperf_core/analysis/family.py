@@ -94,7 +94,7 @@ class Family:
 
     def topics(self, figure: "Figure") -> Collection[str]:
         """Those of causes.TOPICS in which a change can slow it."""
-        return causes.TOPICS.keys() - {"nothing"}
+        return causes.TOPICS.keys()
 
     def advice(self, run: "Figures", generation: tuple[int, int]) -> Iterable[Advice]:
         """`generation` is the individuals and steps of the user's population."""

@@ -69,8 +69,8 @@ class Figure:
     @property
     def entry(self) -> Entry:
         """What says which earlier results it compares with."""
-        metric = Metric.of(self.measurement, self.result.name)
-        return Entry.of(metric, self.measurement, self.result, self.hardware)
+        metric = Metric.of(self.name, self.measurement, self.result.name)
+        return Entry.of(self.name, metric, self.measurement, self.result, self.hardware)
 
     def extra(self, suffix: str) -> Measurement | None:
         """What its workload's `extras` gave under this suffix."""

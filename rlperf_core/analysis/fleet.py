@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import median
 
 from pydantic import BaseModel
@@ -10,7 +9,6 @@ from pydantic import BaseModel
 from rlperf_core.analysis.detector import MAD_TO_SIGMA, loss_of, to_levels
 from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.judge import Policy
-from rlperf_core.analysis.thresholds import overridden
 from rlperf_core.records.summary import Entry, Summary, in_a_few_words
 
 # A thousand machines with a hundred metrics each need a high bar to raise no false alarm.
@@ -56,10 +54,8 @@ def mark_outliers(members: Sequence[Member], policy: Policy) -> None:
         # By the median alone, so that several sick machines do not pass for noise.
         scatter = MAD_TO_SIGMA * median(abs(level - centre) for level in levels)
         measured = scatter if len(levels) >= _FEWEST_FOR_SPREAD else 0
-        family, labels = policy.identify(name, None, {}, "")
-        usual = family.thresholds(labels)
-        stated = replace(usual, noise=max(m.noise.get(name, usual.noise) for m in group))
-        noise = max(measured, overridden(stated, name, policy.overrides).noise)
+        stated = max(member.noise.get(name, 0) for member in group)
+        noise = max(measured, policy.thresholds_of(name, group[0].metrics[name], stated).noise)
         for member, level in zip(group, levels, strict=True):
             if (
                 centre - level >= _SIGMAS * noise

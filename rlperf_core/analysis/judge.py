@@ -16,6 +16,8 @@ from rlperf_core.analysis.thresholds import Override, Thresholds, overridden
 from rlperf_core.analysis.wording import ACCEPT, count, for_run, is_a_speed, listing, quantity
 from rlperf_core.records.judgement import Judgement, errors_of, verdict_of
 from rlperf_core.records.run import Finding, Metric, Record
+from rlperf_core.records.stages import stage_named
+from rlperf_core.records.summary import Entry
 
 # Two healthy machines differ by more than two runs on one.
 _BORROWED_FAIL, _BORROWED_NOISE = 0.5, 0.04
@@ -44,10 +46,11 @@ class Policy:
     def thresholds(self, figure: Figure) -> Thresholds:
         return overridden(figure.family.thresholds(figure.labels), figure.name, self.overrides)
 
-    def thresholds_of(self, metric: str) -> Thresholds:
-        """Where only the name is at hand."""
-        family, labels = self.identify(metric, None, {}, "custom")
-        return overridden(family.thresholds(labels), metric, self.overrides)
+    def thresholds_of(self, metric: str, entry: Entry, noise: float | None = None) -> Thresholds:
+        """For a stored figure. `noise` replaces what its family states."""
+        family, labels = self.identify(metric, entry.family, entry.labels, "custom")
+        usual = family.thresholds(labels)
+        return overridden(replace(usual, noise=noise or usual.noise), metric, self.overrides)
 
 
 def judge(results: Record, history: History, policy: Policy) -> Judgement:
@@ -103,7 +106,7 @@ def _weigh(
     run: Figures, history: History, policy: Policy
 ) -> tuple[Metrics, list[Finding], dict[str, Assessment]]:
     metrics = {
-        name: Metric.of(figure, result.name)
+        name: Metric.of(name, figure, result.name)
         for result in run.record.benchmarks
         for name, figure in result.measurements.items()
     }
@@ -181,9 +184,7 @@ def _assess(figure: Figure, history: History, policy: Policy) -> tuple[Assessmen
         limits = replace(limits, noise=max(limits.noise, own_noise))
     past = history.past(figure.name, like := figure.entry)
     alike = partial(figure.family.borrows, figure)
-    if not all(point.failed for point in past) or not (
-        lent := history.borrowed(figure.name, like, alike)
-    ):
+    if not all(point.failed for point in past) or not (lent := history.borrowed(like, alike)):
         return against(past, figure.value, limits, stated.lower_is_better), False
     # Their order means nothing, so they count as one run at their middle.
     limits = replace(limits, fail=max(limits.fail, _BORROWED_FAIL), noise=_BORROWED_NOISE)
@@ -223,11 +224,12 @@ def assessed(
                 f"{quantity(found.baseline or 0, metric.unit)} over "
                 f"{count(found.runs, 'run')}{where}."
             )
-            if since and found.rule and found.began is not None:
-                message += f" It {_HOW[found.rule]} {since(found.began)}"
-            findings.append(
-                Finding(kind="regression", severity=found.verdict, message=message, metrics=[name])
+            loss = Finding(
+                kind="regression", severity=found.verdict, message=message, metrics=[name]
             )
+            if since and found.rule and found.began is not None:
+                loss.message += f" It {_HOW[found.rule]} {since(found.began)}"
+            findings.append(loss)
     return judged, findings
 
 
@@ -254,7 +256,7 @@ def _starved(findings: Sequence[Finding], run: Figures) -> Iterator[tuple[str, s
     """After a gate has failed, what later stages measure on that GPU says little."""
     starved = {f.gpu.index for f in gate_failures(findings, run) if f.gpu}
     for result in run.record.benchmarks:
-        if result.gpu in starved and result.stage != "lowlevel":
+        if result.gpu in starved and stage_named(result.stage).needs_bandwidth:
             for name in result.measurements:
                 if not run[name].family.gates:
                     yield name, f"the bandwidth of gpu{result.gpu} failed"

@@ -1,16 +1,14 @@
 """Findings on figures that need no history. Each family says what its figures are held to."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from statistics import median
+from operator import attrgetter
 
 from rlperf_core.analysis.causes import is_contended
 from rlperf_core.analysis.family import Limit
 from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.siblings import SLOW, beside_siblings
 from rlperf_core.analysis.wording import listing, quantity
 from rlperf_core.records.run import Finding
-
-_SIBLING_WARNS, _SIBLING_FAILS = 0.8, 0.5
 
 
 def short_of(figure: Figure, kind: str, limit: Limit) -> Iterator[Finding]:
@@ -21,8 +19,10 @@ def short_of(figure: Figure, kind: str, limit: Limit) -> Iterator[Finding]:
             f"{limit.share(figure.value, lower):.0%} of {limit.what} "
             f"({quantity(limit.value, unit)})."
         )
-        message += f" {limit.doubt}" if limit.doubt and severity == "warn" else ""
-        yield Finding(kind=kind, severity=severity, metrics=[figure.name], message=message)
+        finding = Finding(kind=kind, severity=severity, metrics=[figure.name], message=message)
+        if limit.doubt and severity == "warn":
+            finding.message += f" {limit.doubt}"
+        yield finding
 
 
 def health_findings(run: Figures) -> Iterator[Finding]:
@@ -36,15 +36,12 @@ def health_findings(run: Figures) -> Iterator[Finding]:
 
 
 def _siblings(run: Figures) -> Iterator[Finding]:
-    groups: defaultdict[Hashable, list[Figure]] = defaultdict(list)
-    for figure in run.judged:
-        if (group := figure.family.siblings(figure)) is not None:
-            groups[figure.family.name, group].append(figure)
-    for figures in groups.values():
-        for figure in figures:
-            if others := [other.value for other in figures if other is not figure]:
-                usual = Limit(median(others), "its siblings", _SIBLING_WARNS, _SIBLING_FAILS)
-                yield from short_of(figure, "sibling", usual)
+    def group(figure: Figure) -> Hashable | None:
+        within = figure.family.siblings(figure)
+        return None if within is None else (figure.family.name, within)
+
+    for figure, usual in beside_siblings(run.judged, group, attrgetter("value")):
+        yield from short_of(figure, "sibling", Limit(usual, "its siblings", SLOW, fail=0.5))
 
 
 def _contention(run: Figures) -> Iterator[Finding]:

@@ -31,8 +31,7 @@ def machine_findings(run: Figures, history: History, lost: Collection[str]) -> I
             continue
         seen.add(identity)
         on_card = [figure.name for figure in run.judged if set(figure.numbers) & set(finding.gpus)]
-        reason = finding.message.partition(":")[0].partition(" (")[0].rstrip(".")
-        finding.spoils = dict.fromkeys(finding.spoils or on_card, reason)
+        finding.spoils = dict.fromkeys(finding.spoils or on_card, finding.title)
         if not _is_normal(finding, record, history, lost):
             yield finding
     yield from _missing(record, history)
@@ -104,6 +103,7 @@ def _faults(record: Record) -> Iterator[Finding]:
             yield Finding(
                 kind=fault.cause.kind,
                 severity="fail",
+                title=fault.message,
                 message=f"{fault.message} ({result.name}): {fault.cause.evidence}.",
                 benchmark=result.name,
                 gpus=fault.gpus,
@@ -127,6 +127,7 @@ def _missing(record: Record, history: History) -> Iterator[Finding]:
     yield Finding(
         kind="gpus",
         severity="warn",
+        title="A GPU is missing",
         message=f"A GPU is missing: {how}.",
         causes=[
             Cause(

@@ -1,30 +1,39 @@
-"""The families that are known: those of the catalogue's benchmarks, and of plug-ins."""
+"""The families and the kinds of benchmark that are known: the catalogue's, and plug-ins'."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
+from typing import TypeVar
 
 from rlperf_core.analysis.family import Family
-from rlperf_core.benchmarks import catalogue, names  # noqa: F401 - they declare families
+from rlperf_core.benchmarks import catalogue  # noqa: F401 - importing it declares them
+from rlperf_core.benchmarks.guessed import Guessed
+from rlperf_core.benchmarks.lowlevel import network  # noqa: F401
+from rlperf_core.records import names
 from rlperf_core.records.results import Labels
 
 ENTRY_POINT = "rlperf.benchmarks"
 _UNKNOWN = Family()
+_guessed = cache(Guessed)
+
+T = TypeVar("T")
 
 
-def _descendants(kind: type[Family]) -> Iterator[type[Family]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
+@cache
+def _load_plug_ins() -> None:
+    for entry in entry_points(group=ENTRY_POINT):
+        with suppress(Exception):  # Stored runs still open; a new run says what is wrong with it.
+            entry.load()
+
+
+def subclasses(base: type[T]) -> list[type[T]]:
+    _load_plug_ins()
+    return [each for child in base.__subclasses__() for each in (child, *subclasses(child))]
 
 
 @cache
 def declared() -> list[type[Family]]:
-    for entry in entry_points(group=ENTRY_POINT):
-        with suppress(Exception):  # Stored runs still open; a new run says what is wrong with it.
-            entry.load()
-    return [kind for kind in _descendants(Family) if vars(kind).get("name")]
+    return [kind for kind in subclasses(Family) if vars(kind).get("name")]
 
 
 @cache
@@ -33,9 +42,8 @@ def _known() -> dict[str, Family]:
 
 
 def identify(metric: str, family: str | None, labels: Labels, stage: str) -> tuple[Family, Labels]:
+    family, labels = names.identity(metric, family, labels)
     if family:
         return _known().get(family, _UNKNOWN), labels
-    if ours := names.recognise(metric):
-        return _known()[ours[0]], ours[1] | labels
-    guessed, read = names.guess(metric, stage)
-    return guessed, read | labels
+    guess = names.guess(metric)
+    return _guessed(guess, stage, _known().get(guess.judged_as or "")), labels

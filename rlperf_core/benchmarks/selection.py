@@ -22,8 +22,8 @@ from rlperf_core.errors import UsageError, suggest
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.own.command import Command
 from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.stages import STAGES, stage_named
 
-STAGES = ("lowlevel", "links", "burn", "rl", "mujoco", "atari", "custom")
 _NOT_ATARI = {"atari": False, "unit": "steps/s"}
 _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
     "gymnasium": (gym_vector.Subprocess, _NOT_ATARI),
@@ -36,11 +36,6 @@ _KINDS: dict[str, tuple[type[Benchmark], dict[str, Any]]] = {
 }
 
 _ENGINES = (gym_vector.ForLoop, gym_vector.Subprocess, pool.Sync, pool.Async)
-
-
-def stage_of(benchmark: Benchmark) -> str:
-    """A stage that a plug-in made up runs with the user's own workloads."""
-    return benchmark.stage if benchmark.stage in STAGES else "custom"
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -70,7 +65,7 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
             f"--only and --skip leave nothing to run in the {settings.profile} profile. "
             "`rlperf list --profile full` shows every benchmark but those of --profile burn."
         )
-    return sorted(chosen, key=lambda benchmark: STAGES.index(stage_of(benchmark)))
+    return [b for stage in STAGES.values() for b in chosen if stage_named(b.stage) is stage]
 
 
 def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:

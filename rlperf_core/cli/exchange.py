@@ -132,7 +132,7 @@ def export(
     output.check_writable(file, json)
     records = Records(Home.locate(home))
     wanted = {record.id for record in records.find_all(references or ())}
-    rows = records.rows(machine, with_ab=_FORMATS[asked] == "bundle")
+    rows = records.rows(machine, with_answers=_FORMATS[asked] == "bundle")
     runs = list(records.summaries_of(row for row in rows if not wanted or row.id in wanted))
     if not runs:
         raise UsageError(f"{records.home.root} has no such runs to export.")

@@ -57,7 +57,7 @@ def history(
     json: o.Json = None,
 ) -> None:
     """Show a metric's trend and its change points."""
-    from rlperf_core.analysis.changes import differences, facts_of
+    from rlperf_core.analysis.changes import differences
     from rlperf_core.analysis.trend import trend_of
     from rlperf_core.cli.output import emit
     from rlperf_core.reports.history import trend_report
@@ -70,7 +70,7 @@ def history(
         raise UsageError(f"No run of {name} has the metric '{metric}'. {suggest(metric, known)}")
 
     def changes(before: str, after: str) -> list[str]:
-        return list(map(str, differences(*(facts_of(records.load(r)) for r in (before, after)))))
+        return list(map(str, differences(records.load(before), records.load(after))))
 
     trend = trend_of(metric, past.runs, changes)
     emit(trend_report(trend, limit), json, trend)

@@ -52,7 +52,7 @@ def runs(
     from rlperf_core.store.local import Records
 
     records = Records(place := Home.locate(home))
-    found = records.rows(machine, with_ab=True)[::-1]
+    found = records.rows(machine, with_answers=True)[::-1]
     read = list(records.summaries_of(found if json else found[:limit]))
     rows = [
         (

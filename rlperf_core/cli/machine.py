@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
-from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
 
@@ -122,11 +122,13 @@ def setup(
     home: o.HomeOption = None,
 ) -> None:
     """Install a workload that needs an environment of its own."""
-    from rlperf_core.benchmarks.side_environments import set_up, why_unusable
+    from rlperf_core.benchmarks.software import side_environments
     from rlperf_core.hardware.discovery import discover
 
-    place = Home.locate(home)
+    place, known = Home.locate(home), side_environments()
+    if name not in known:
+        raise UsageError(f"There is no side environment '{name}'. {suggest(name, known)}")
     gpus = discover(place.root).visible_gpus
-    if gpus and (reason := why_unusable(name, gpus[0])):
+    if gpus and (reason := known[name].why_unusable(gpus[0])):
         typer.echo(f"Runs on this machine will skip {name} on the GPU: {reason}.")
-    typer.echo(f"{name} is ready in {set_up(place.environments, name)}.")
+    typer.echo(f"{name} is ready in {known[name].set_up(place.environments)}.")

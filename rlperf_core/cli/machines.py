@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 
 from rlperf_core.cli import options as o
-from rlperf_core.errors import RlperfError
 from rlperf_core.home import Home
 
 
@@ -33,8 +32,8 @@ def machines(
         try:
             request = tracking.SyncRequest(experiment=settings.experiment, seconds=0, survey=True)
             tracking.sync(records.home, request)
-        except RlperfError as error:
-            problem = f"{str(error).removesuffix(tracking.SAVED)}This is what the home last heard."
+        except tracking.NotSynced as error:
+            problem = f"{error.why}. This is what the home last heard."
     by_machine = defaultdict(list)
     for row in records.rows():
         by_machine[row.machine].append(row)

@@ -1,14 +1,14 @@
 """The machine, and the state of each of its cards, from one question to the driver."""
 
-from datetime import UTC, datetime
 from pathlib import Path
 
 from rlperf_core.hardware import pcie, xids
 from rlperf_core.hardware.discovery import discover
-from rlperf_core.hardware.gpu import ask_driver, unreachable
+from rlperf_core.hardware.gpu import ask_driver, problem_of
 from rlperf_core.hardware.sysroot import Sysroot
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import CardState
+from rlperf_core.records.run import now
 
 
 def boot_id() -> str | None:
@@ -27,20 +27,15 @@ def read_cards(home: Path, seconds: float) -> tuple[Hardware, list[CardState]]:
     hardware = discover(home, readout=readout)
     # Under WSL the driver runs in Windows, and writes nothing to this kernel's log.
     logged = xids.logged() if hardware.gpus and not hardware.os.is_wsl else None
-    states = [
-        CardState(
-            index=gpu.index,
-            uuid=gpu.uuid,
-            at=datetime.now(UTC),
-            boot=boot_id(),
-            driver_minutes=_driver_minutes(logged),
-            problem=card["refusal"] and unreachable(gpu.index, card["refusal"]),
-            xids=None if logged is None or not gpu.bus_id else logged.cards.get(gpu.bus_id, []),
-            switch_xids=logged.switches if logged else [],
-            **card.get("state", {}),
-        )
-        for gpu, card in zip(hardware.gpus, readout.get("cards", []), strict=True)
-    ]
+    states = []
+    for gpu, card in zip(hardware.gpus, readout.get("cards", []), strict=True):
+        state = CardState(index=gpu.index, uuid=gpu.uuid, at=now(), **card.get("state", {}))
+        state.boot, state.driver_minutes = boot_id(), _driver_minutes(logged)
+        if card["refusal"] and (problem := problem_of(card)):
+            state.problem, state.remedy = problem
+        if logged and gpu.bus_id:
+            state.xids, state.switch_xids = logged.cards.get(gpu.bus_id, []), logged.switches
+        states.append(state)
     return hardware, states
 
 

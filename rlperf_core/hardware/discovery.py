@@ -1,15 +1,11 @@
 """The whole machine in one call: hardware, software and a lasting name."""
 
 import hashlib
-import importlib.metadata
-import platform
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlperf_core import __version__
 from rlperf_core.hardware import host
 from rlperf_core.hardware.cpu import read_cpu
 from rlperf_core.hardware.gpu import read_gpus
@@ -17,18 +13,13 @@ from rlperf_core.hardware.sysroot import Sysroot
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.summary import Summary, host_signature
 
-_LIBRARIES = (
-    "torch numpy mujoco envpool gymnasium ale-py opencv-python-headless vmas benchmarl torchrl "
-    "tensordict nvidia-cublas nvidia-cublas-cu12 nvidia-cuda-runtime nvidia-cuda-runtime-cu12 "
-    "prefect mlflow"
-)
 _NAME_NOISE = re.compile(r"\((r|tm)\)|@.*|\b(nvidia|geforce|cpu|processor|\d+-core|\d+th gen)\b")
 
 
 def discover(home: Path, root: Path = Path("/"), readout: dict[str, Any] | None = None) -> Hardware:
     """`readout` is the driver's answer, if it has been asked already."""
     system = Sysroot(root)
-    gpus, gpu_error = read_gpus(system, readout)
+    gpus, problem = read_gpus(system, readout)
     return Hardware(
         cpu=read_cpu(system),
         memory=host.read_memory(system),
@@ -37,17 +28,9 @@ def discover(home: Path, root: Path = Path("/"), readout: dict[str, Any] | None 
         network=host.read_network(system),
         os=host.read_system(system),
         gpus=gpus,
-        gpu_error=gpu_error,
+        gpu_error=str(problem) if problem else None,
+        short_gpu_error=problem.what if problem else None,
     )
-
-
-def software() -> dict[str, str]:
-    """Versions from package metadata: nothing heavy is imported."""
-    versions = {"rlperf": __version__, "python": platform.python_version()}
-    for name in _LIBRARIES.split():
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
 
 
 def machine_name(hardware: Hardware, known: Iterable[Summary] = ()) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -18,7 +18,15 @@ _WITHOUT_GPU = "To measure without it, set CUDA_VISIBLE_DEVICES to an empty stri
 _IF_RENTED = "If the machine is rented, tell the provider."
 
 
-def read_gpus(system: Sysroot, readout: dict[str, Any] | None) -> tuple[list[Gpu], str | None]:
+class Problem(NamedTuple):
+    what: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.what} {self.remedy}"
+
+
+def read_gpus(system: Sysroot, readout: dict[str, Any] | None) -> tuple[list[Gpu], Problem | None]:
     """Every GPU, and why one that is present and wanted cannot be used."""
     on_bus = pcie.nvidia_bus_ids(system)
     if system.live:
@@ -45,38 +53,41 @@ def ask_driver(seconds: float, *arguments: str) -> dict[str, Any]:
     return dict(json.loads(output))
 
 
-def _interpret(readout: dict[str, Any], on_bus: list[str]) -> tuple[list[Gpu], str | None]:
+def _interpret(readout: dict[str, Any], on_bus: list[str]) -> tuple[list[Gpu], Problem | None]:
     cards = readout.get("cards", [])
     gpus = [_describe(card, position, cards) for position, card in enumerate(cards)]
-    problems = (gpu.problem for gpu in gpus if gpu.visible and gpu.problem)
+    problems = filter(None, (problem_of(cards[at]) for at, gpu in enumerate(gpus) if gpu.visible))
     problem = next(problems, None) if gpus else _why_none(readout, on_bus)
     return gpus, None if _wanted_devices() == [] else problem
 
 
-def _why_none(readout: dict[str, Any], on_bus: list[str]) -> str | None:
+def _why_none(readout: dict[str, Any], on_bus: list[str]) -> Problem | None:
     """A container that has some of the cards on the bus is healthy. One that has none is not."""
     refusal = readout.get("refusal")
     if silence := readout.get("silence"):
-        return (
-            f"The NVIDIA driver {silence}. If it is only slow to wake, keep it loaded with "
-            f"nvidia-smi -pm 1. Otherwise look for Xid errors in dmesg, and reboot. {_IF_RENTED}"
+        return Problem(
+            f"The NVIDIA driver {silence}.",
+            "If it is only slow to wake, keep it loaded with nvidia-smi -pm 1. Otherwise look for "
+            f"Xid errors in dmesg, and reboot. {_IF_RENTED}",
         )
     if refusal and refusal["error"] == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-        return (
+        return Problem(
             "The NVIDIA kernel module and its libraries have different versions, as after "
-            "a driver update. Reboot, or reload the module."
+            "a driver update.",
+            "Reboot, or reload the module.",
         )
     if not on_bus:
         return None
     if refusal:
-        return (
-            f"An NVIDIA GPU is at {on_bus[0]}, but its driver does not answer ({refusal['said']}). "
-            f"Install the driver, or start the container with --gpus all. {_WITHOUT_GPU}"
+        return Problem(
+            f"An NVIDIA GPU is at {on_bus[0]}, but its driver does not answer ({refusal['said']}).",
+            f"Install the driver, or start the container with --gpus all. {_WITHOUT_GPU}",
         )
-    return (
-        f"An NVIDIA GPU is at {on_bus[0]}, but the driver lists no device that this process may "
-        "use. Look for NVRM errors in dmesg (an RTX 50xx needs the open kernel module), or give "
-        f"the job or the container a GPU. {_WITHOUT_GPU}"
+    return Problem(
+        f"An NVIDIA GPU is at {on_bus[0]}, but the driver lists no device that this process "
+        "may use.",
+        "Look for NVRM errors in dmesg (an RTX 50xx needs the open kernel module), or give "
+        f"the job or the container a GPU. {_WITHOUT_GPU}",
     )
 
 
@@ -110,15 +121,10 @@ def _describe(card: dict[str, Any], position: int, cards: list[dict[str, Any]]) 
     """`position` counts only the GPUs that this process may open, as CUDA's numbers do."""
     gpu = Gpu.model_validate(card["facts"])
     gpu.visible, gpu.partitioned = _is_wanted(position, gpu.uuid), card["slices"] is not None
-    if card["refusal"]:
-        gpu.problem = unreachable(gpu.index, card["refusal"])
-        # A lost card cannot say its UUID, so it may be the one that was asked for.
+    if problem := problem_of(card):
+        gpu.problem, gpu.short_problem = str(problem), problem.what
+    if card["refusal"]:  # A lost card cannot say its UUID, so it may be the one that was asked for.
         gpu.visible |= gpu.uuid is None and _some_uuid_is_unmet(cards)
-    elif card["slices"] == []:
-        gpu.problem = (
-            f"gpu{gpu.index} is in MIG mode, but has no slice to run on. Make one (nvidia-smi mig "
-            f"-i {gpu.index} -cgi 0 -C), or switch MIG off (nvidia-smi -i {gpu.index} -mig 0)."
-        )
     # CUDA can use only one slice at a time.
     for part in card["slices"] or ():
         if _is_wanted(position, gpu.uuid, part["uuid"]):
@@ -128,22 +134,32 @@ def _describe(card: dict[str, Any], position: int, cards: list[dict[str, Any]]) 
     return gpu
 
 
-def lost_card(index: int) -> str:
-    return (
-        f"gpu{index} is lost: it has fallen off the bus. Reboot; if it happens again, check its "
-        f"power cables, seating and cooling. {_IF_RENTED}"
+def lost_card(index: int) -> Problem:
+    return Problem(
+        f"gpu{index} is lost: it has fallen off the bus.",
+        f"Reboot; if it happens again, check its power cables, seating and cooling. {_IF_RENTED}",
     )
 
 
-def unreachable(index: int, refusal: dict[str, Any]) -> str:
+def problem_of(card: dict[str, Any]) -> Problem | None:
+    """Why one of the readout's cards cannot be used."""
+    index, refusal = card["facts"]["index"], card["refusal"]
+    if not refusal and card["slices"] == []:
+        return Problem(
+            f"gpu{index} is in MIG mode, but has no slice to run on.",
+            f"Make one (nvidia-smi mig -i {index} -cgi 0 -C), or switch MIG off (nvidia-smi -i "
+            f"{index} -mig 0).",
+        )
+    if not refusal:
+        return None
     if refusal["error"] == pynvml.NVML_ERROR_GPU_IS_LOST:
         return lost_card(index)
     if refusal["error"] == pynvml.NVML_ERROR_RESET_REQUIRED:
-        return (
-            f"gpu{index} needs a reset before it can work. End its jobs and run nvidia-smi -i "
-            f"{index} --gpu-reset, or reboot. {_IF_RENTED}"
+        return Problem(
+            f"gpu{index} needs a reset before it can work.",
+            f"End its jobs and run nvidia-smi -i {index} --gpu-reset, or reboot. {_IF_RENTED}",
         )
-    return (
-        f"gpu{index} does not answer ({refusal['said']}). Look for Xid errors in dmesg, and "
-        f"reboot. {_IF_RENTED}"
+    return Problem(
+        f"gpu{index} does not answer ({refusal['said']}).",
+        f"Look for Xid errors in dmesg, and reboot. {_IF_RENTED}",
     )

@@ -28,13 +28,9 @@ _INTERVAL = 0.25
 _MAX_COST = 0.005
 _READINGS_PER_FIGURE = 2
 _SLOW_READING = 0.05  # Seconds. Where what is vital takes this long, the rest is left out.
-_THROTTLES = {
-    0x04: "power cap",
-    0x08: "hardware slowdown",
-    0x20: "thermal",
-    0x40: "thermal",
-    0x80: "power brake",
-}
+# Conditions.throttles has its own names for those of the SLOWDOWNS that cost speed.
+_THROTTLES = {"power cap": "power cap", "hardware": "hardware slowdown", "brake": "power brake"}
+_THROTTLES |= {"warm": "thermal", "hot": "thermal"}
 
 
 class Recorder:
@@ -140,13 +136,8 @@ class Recorder:
         masks = [int(mask) for mask in self._during("throttle_mask", window)]
         counts = {name: sum(bool(mask & bit) for mask in masks) for name, bit in SLOWDOWNS.items()}
         state.readings, state.slowdowns = len(masks), {name: n for name, n in counts.items() if n}
-        state.throttles = sorted(
-            {
-                name
-                for bit, name in _THROTTLES.items()
-                if sum(bool(mask & bit) for mask in masks) >= max(1, len(masks) / 4)
-            }
-        )
+        often = [name for name in _THROTTLES if counts[name] >= max(1, len(masks) / 4)]
+        state.throttles = sorted({_THROTTLES[name] for name in often})
         others = self.telemetry.others.get(self._number)
         state.gpu_others = others.jobs if others else []
         crowded = sum(count > 1 for count in self._during("gpu_processes", window))

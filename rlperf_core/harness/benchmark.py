@@ -11,8 +11,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from rlperf_core.harness.sampling import Sampling, Windowed, Workload
+from rlperf_core.harness.side_environment import SideEnvironment
 from rlperf_core.records.hardware import Hardware
-from rlperf_core.records.results import Cause, FailureKind, Fault, Labels, Measurement, Stage
+from rlperf_core.records.results import (
+    BRIEF_LOAD,
+    Cause,
+    FailureKind,
+    Fault,
+    Labels,
+    Measurement,
+    Stage,
+)
+from rlperf_core.records.stages import CUSTOM, Priority, stage_named
 
 if TYPE_CHECKING:
     from rlperf_core.analysis.family import Family
@@ -87,6 +97,10 @@ class Benchmark(BaseModel, ABC):
     times_corrected: ClassVar[int] = 0
     keeps_environment: ClassVar[bool] = False  # Otherwise rlperf sets threads and the hash seed.
     requires: ClassVar[tuple[str, ...]] = ()  # Modules that `prepare` imports.
+    # Packages that bear on its figures, beyond those named in `requires`. Runs record them all.
+    uses_packages: ClassVar[tuple[str, ...]] = ()
+    side_environment: ClassVar[SideEnvironment | None] = None
+    budget_priority: ClassVar[Priority | None] = None  # Without one, its stage decides.
     # With these, it may be forked from a process that has imported them, with one math thread.
     preloads: ClassVar[tuple[str, ...]] = ()
     judged: ClassVar[bool] = True
@@ -154,7 +168,22 @@ class Benchmark(BaseModel, ABC):
         return None
 
     def skip_reason(self, context: Context) -> str | None:
-        return None
+        side, gpu = self.side_environment, context.hardware.gpu(self.gpu)
+        return side.skip_reason(context.environments, gpu) if side else None
+
+    @classmethod
+    def package_names(cls) -> list[str]:
+        return [name.replace("_", "-") for name in (*cls.requires, *cls.uses_packages)]
+
+    def place_in_budget(self) -> Priority:
+        stage = stage_named(self.stage)
+        if stage is CUSTOM or self.budget_priority is None:
+            return stage.priority
+        return self.budget_priority
+
+    def full_load_seconds(self) -> float:
+        """How long it keeps every SM of its GPU busy. A fault that heat shows depends on that."""
+        return BRIEF_LOAD if self.figure_family and self.figure_family.loads_card else 0
 
     def sampling(self, default: Sampling) -> Sampling:
         return default

@@ -33,21 +33,6 @@ def rates_by_turns(workloads: Sequence[Workload | Windowed]) -> list[float]:
     return [median(rates) for rates in zip(*rounds, strict=True)]
 
 
-def climb(
-    start: S,
-    moves: Sequence[Callable[[S], S | None]],
-    prepare: Callable[[S], Preparation],
-    seconds: float,
-    clock: Clock = time.monotonic,
-) -> tuple[S, dict[S, float]]:
-    """Repeat each move while it wins its duel, until none does or the time is spent.
-
-    Returns the winner, and the rate of every setting tried as a multiple of `start`'s.
-    """
-    with climbing(start, moves, prepare, seconds, clock) as (best, gains, _):
-        return best, gains
-
-
 @contextmanager
 def climbing(
     start: S,
@@ -56,7 +41,11 @@ def climbing(
     seconds: float,
     clock: Clock = time.monotonic,
 ) -> Iterator[tuple[S, dict[S, float], Preparation]]:
-    """As `climb`, and with the winner still open, since starting it again could take seconds."""
+    """Repeat each move while it wins its duel, until none does or the time is spent.
+
+    It gives the winner, the rate of every setting tried as a multiple of `start`'s, and the
+    winner's workload, which is still open because starting it again could take seconds.
+    """
     deadline, best, gains = clock() + seconds, start, {start: 1.0}
     if not moves or not seconds:
         yield best, gains, prepare(start)

@@ -22,6 +22,7 @@ from rlperf_core.harness.fork_server import ForkServer
 from rlperf_core.privacy import redact, redact_within, secrets_in
 from rlperf_core.processes import Process, guarded, owned, python_module
 from rlperf_core.records.results import BenchmarkResult, Failure
+from rlperf_core.records.stages import stage_named
 
 _LOG_END_BYTES = 100_000
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -69,6 +70,8 @@ def blank_result(benchmark: Benchmark, context: Context) -> BenchmarkResult:
         kind=type(benchmark).__name__,
         corrected=benchmark.times_corrected,
         tuned=benchmark.times_tuned(),
+        packages=benchmark.package_names(),
+        full_load=benchmark.full_load_seconds(),
         gpu=benchmark.gpu,
         gpus=list(needed) if len(needed := benchmark.needed_gpus()) > 1 else [],
         threads=None if benchmark.threads is None else benchmark.thread_count(context),
@@ -89,8 +92,8 @@ def preload(forks: ForkServer, benchmarks: Sequence[Benchmark]) -> None:
 
 
 def _is_apart(benchmark: Benchmark) -> bool:
-    """EnvPool brings its own CUDA and OpenGL libraries, so environments share none with torch."""
-    return benchmark.stage in ("mujoco", "atari") and "torch" not in benchmark.preloads
+    """Whether it must be forked from a process that has not loaded torch."""
+    return stage_named(benchmark.stage).fork_group != "torch" and "torch" not in benchmark.preloads
 
 
 def attempt(

@@ -13,9 +13,10 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rlperf_core import environ
 from rlperf_core.analysis import ab as analysis
 from rlperf_core.analysis.causes import is_contended
+from rlperf_core.benchmarks.software import software
 from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import RlperfError
-from rlperf_core.hardware.discovery import discover, machine_name, software
+from rlperf_core.hardware.discovery import discover, machine_name
 from rlperf_core.hardware.load import LoadWatch
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
@@ -62,6 +63,10 @@ class _OutOfTime(Exception):
     pass
 
 
+class _CommandFailed(Exception):
+    """Its arguments are what happened, and then the command's last lines."""
+
+
 @dataclass(frozen=True)
 class _Turns:
     question: Question
@@ -86,10 +91,12 @@ class _Turns:
                 if (figure := reader.figure(run.lines())) <= 0:
                     raise Unreadable(f"printed {figure:g}, and a ratio needs figures above 0")
             except Unreadable as error:
-                lines = "".join(f"\n  {line}" for line in run.last_lines(_LAST_LINES))
-                ending = f" Its last lines:{lines}" if lines else ""
-                said = redact(f"Command {side.upper()} {error}.{ending}", asked.secrets)
-                raise RlperfError(said) from error
+                # Masked as one text, since a secret may span lines.
+                lines = redact("\n".join(run.last_lines(_LAST_LINES)), asked.secrets).splitlines()
+                said = redact(f"Command {side.upper()} {error}.", asked.secrets)
+                raise _CommandFailed(
+                    f"{said} Its last lines:" if lines else said, *lines
+                ) from error
             return figure
 
 
@@ -132,8 +139,9 @@ def _answer(question: Question, result: AbResult, progress: Progress) -> None:
         cut_off = f"; {side} was still running"
     except KeyboardInterrupt:
         result.stopped = "interrupted"
-    except RlperfError as error:
-        result.stopped, result.error = "error", str(error)
+    except _CommandFailed as failure:
+        result.short_error, *result.last_lines = failure.args
+        result.stopped, result.error = "error", "\n  ".join(failure.args)
     if result.stopped == "budget" and not result.pairs:
         result.error = (
             f"The two commands did not finish once within {question.budget:g} s{cut_off}. "
@@ -190,7 +198,7 @@ def compare_commands(
             reason=redact(settings.reason),
             profile=AB,
             hardware=hardware,
-            software=software(),
+            software=software(home.environments),
         )
         result = record.ab = AbResult(
             id=record.id,

@@ -3,28 +3,9 @@
 from collections.abc import Sequence
 
 from rlperf_core.benchmarks.envs.engine import Engine
-from rlperf_core.benchmarks.selection import matches
 from rlperf_core.harness.benchmark import Benchmark, Context
 
 CUT = "cut to fit the budget"
-# What to keep first: health, the user's own work, one figure for each kind of workload, the rest.
-_PRIORITY = (
-    "gpu*",
-    "cpu",
-    "rl.actor_critic",
-    "disk",
-    "custom",
-    "rl.ppo.reference",
-    "mujoco.batched",
-    "atari.envpool_async",
-    "rl.ppo.tuned",
-    "mujoco.reference",
-    "mujoco.physics",
-    "mujoco.control",
-    "atari",
-    "rl.mappo.tuned",
-    "*",
-)
 
 
 def seconds_for(benchmarks: Sequence[Benchmark], context: Context) -> float:
@@ -40,12 +21,8 @@ def without_searches(benchmarks: Sequence[Benchmark]) -> list[Benchmark]:
 
 def affordable(waiting: Sequence[Benchmark], context: Context, seconds: float) -> set[str]:
     """The names of the most important benchmarks that fit into `seconds`."""
-
-    def rank(benchmark: Benchmark) -> int:
-        return next(at for at, glob in enumerate(_PRIORITY) if matches(benchmark.name, glob))
-
     kept = set()
-    for benchmark in sorted(waiting, key=rank):
+    for benchmark in sorted(waiting, key=lambda benchmark: benchmark.place_in_budget()):
         if (cost := benchmark.expected_seconds(context)) <= seconds:
             kept.add(benchmark.name)
             seconds -= cost

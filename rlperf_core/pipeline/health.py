@@ -75,7 +75,7 @@ def check_health(home: Home) -> Health:
     verdict = verdict_of(findings, bool(errors))
     return Health(
         verdict=verdict,
-        reason=_reason(verdict, findings, errors, cards),
+        reason=_reason(verdict, findings, list(map(hardware.without_remedy, errors)), cards),
         findings=findings,
         errors=errors,
         notes=[*dict.fromkeys(note for card in cards for note in card.notes), *notes],
@@ -109,6 +109,7 @@ def _vanished(gone: dict[str, str], same_boot: bool, hardware: Hardware) -> Iter
         yield Finding(
             kind="lost",
             severity="fail" if same_boot else "warn",
+            title="A GPU is missing",
             message=f"A GPU is missing: {evidence}.",
             acceptable=False,
             causes=[Cause(kind="lost", title="a lost card", evidence=evidence, action=action)],
@@ -151,6 +152,6 @@ def _reason(
         )
         cards_read = count(len(cards), "GPU")
         return f"No fault on {cards_read}: {checked} checks passed, {unchecked} not checked."
-    said = [finding.message for finding in findings]
+    said = [finding.short for finding in findings]
     first, *rest = [*errors, *said] if verdict == "error" else [*said, *errors]
-    return first.partition(". ")[0].rstrip(".") + (f" (and {len(rest)} more)" if rest else "")
+    return first.rstrip(".") + (f" (and {len(rest)} more)" if rest else "")

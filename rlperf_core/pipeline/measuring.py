@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from rlperf_core.analysis.confirmation import gate_failures, possible_dips, unconfirmed
-from rlperf_core.benchmarks.selection import stage_of
 from rlperf_core.errors import RlperfError
 from rlperf_core.harness import supervisor
 from rlperf_core.harness.benchmark import Benchmark
@@ -11,9 +10,10 @@ from rlperf_core.pipeline import budget
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner, Setback
 from rlperf_core.records.results import BenchmarkResult, Failure
+from rlperf_core.records.stages import StageRules
 
 
-def measure_stage(run: Run, runner: Runner, stage: str) -> None:
+def measure_stage(run: Run, runner: Runner, stage: StageRules) -> None:
     together = []
     for benchmark in _still_to_run(run, stage):
         if benchmark.runs_beside_its_kind:
@@ -55,10 +55,10 @@ def measure_again(run: Run, runner: Runner, benchmark: Benchmark) -> None:
     _measure(run, runner, [benchmark], again=True)
 
 
-def _still_to_run(run: Run, stage: str) -> Iterator[Benchmark]:
+def _still_to_run(run: Run, stage: StageRules) -> Iterator[Benchmark]:
     """Those that cannot run are recorded with the reason."""
-    for benchmark in run.plan.benchmarks:
-        if stage_of(benchmark) != stage or _is_settled(run, run.record.benchmark(benchmark.name)):
+    for benchmark in run.plan.in_stage(stage):
+        if _is_settled(run, run.record.benchmark(benchmark.name)):
             continue
         result = supervisor.blank_result(benchmark, run.plan.context)
         if problem := run.plan.broken_gpu(benchmark):

@@ -50,10 +50,8 @@ def _targets(settings: Notify, runner: Runner) -> Iterator[tuple[str, Send]]:
 
 def notify(run: Run, runner: Runner) -> None:
     services, settings = run.services, run.plan.settings
-    figures = run.plan.policy.figures(run.record)
-    loaded = {number for figure in figures if figure.family.loads_card for number in figure.numbers}
     offered = all_names(settings, run.record.hardware)
-    alerts = Alerts(services.home, run.record, settings.notify.warnings, offered, loaded)
+    alerts = Alerts(services.home, run.record, settings.notify.warnings, offered, run.history.runs)
     for target, send in _targets(settings.notify, runner):
         if not alerts.is_news_to(target):
             continue

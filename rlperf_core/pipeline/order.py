@@ -4,15 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rlperf_core.benchmarks.selection import stage_of
 from rlperf_core.pipeline import measuring, probing, steps
 from rlperf_core.pipeline.notify import notify
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner
-
-
-def _has(stage: str, run: Run) -> bool:
-    return any(stage_of(benchmark) == stage for benchmark in run.plan.benchmarks)
+from rlperf_core.records.stages import CUSTOM, STAGES, StageRules
 
 
 def _publishes(run: Run) -> bool:
@@ -34,14 +30,14 @@ class Step:
 
 @dataclass(frozen=True)
 class Stage:
-    name: str
-    title: str
-    gated: bool = False
+    rules: StageRules
 
     def carry_out(self, run: Run, runner: Runner) -> None:
-        if _has(self.name, run):
-            runner.stage(self.title, partial(measuring.measure_stage, run, runner, self.name))
-            if self.gated:
+        if run.plan.in_stage(self.rules):
+            runner.stage(
+                self.rules.title, partial(measuring.measure_stage, run, runner, self.rules)
+            )
+            if self.rules.gated:
                 runner.task("bandwidth gate", partial(measuring.gate, run, runner))
 
 
@@ -49,15 +45,9 @@ STEPS: tuple[Step | Stage, ...] = (
     Step("discover", steps.discover),
     Step("fetch history", steps.fetch_history, _publishes),
     Step("health", steps.read_health),
-    Stage("lowlevel", "Low level", gated=True),
-    Stage("links", "Links", gated=True),
-    Stage("burn", "Burn-in"),
-    Stage("rl", "RL", gated=True),
-    Stage("mujoco", "MuJoCo"),
-    Stage("atari", "Atari"),
-    Stage("custom", "Custom"),
+    *map(Stage, STAGES.values()),
     Step("confirm", measuring.confirm),
-    Step("explain", probing.explain, partial(_has, "custom")),
+    Step("explain", probing.explain, lambda run: run.plan.in_stage(CUSTOM)),
     Step("health again", steps.read_health),
     Step("judge", steps.judge),
     Step("diagnose", steps.conclude),

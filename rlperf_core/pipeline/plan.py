@@ -11,6 +11,7 @@ from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.home import Home
 from rlperf_core.pipeline import budget
 from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.stages import StageRules, stage_named
 
 # Kept back from a budget for judging, reporting and publishing.
 _CLOSING_SECONDS = 10
@@ -54,6 +55,9 @@ class Plan:
     @property
     def runnable(self) -> list[Benchmark]:
         return [b for b in self.benchmarks if not self.broken_gpu(b) and not self.skip_reason(b)]
+
+    def in_stage(self, stage: StageRules) -> list[Benchmark]:
+        return [benchmark for benchmark in self.benchmarks if stage_named(benchmark.stage) is stage]
 
     def broken_gpu(self, benchmark: Benchmark) -> str | None:
         """Why a GPU that it needs, and that is there, cannot be used."""

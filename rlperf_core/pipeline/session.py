@@ -11,10 +11,11 @@ from typing import Any
 from rlperf_core.analysis.changes import changes_since
 from rlperf_core.analysis.wording import listing
 from rlperf_core.benchmarks.selection import idle_thresholds, select
+from rlperf_core.benchmarks.software import software
 from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.hardware.discovery import discover, machine_name, software
+from rlperf_core.hardware.discovery import discover, machine_name
 from rlperf_core.harness.lock import is_within_a_run, machine_lock
 from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
@@ -53,7 +54,7 @@ def open_run(
             if not last or not _was_cut_short(last, records):
                 raise UsageError(f"{machine} has nothing to resume: its latest run is complete.")
             record = records.load(last.id)
-            if changes := changes_since(record, discover(home.root), software()):
+            if changes := changes_since(record, discover(home.root), software(home.environments)):
                 raise UsageError(
                     f"The machine changed since run {record.id} began "
                     f"({listing(list(map(str, changes)))}). Start a new run."
@@ -70,7 +71,7 @@ def open_run(
                 profile=settings.profile,
                 settings=_storable(settings),
                 hardware=hardware,
-                software=software(),
+                software=software(home.environments),
             )
         if not is_within_a_run():
             shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from rlperf_core.analysis.advice import advise
 from rlperf_core.analysis.diagnose import diagnose
+from rlperf_core.benchmarks.software import software
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware import discovery
 from rlperf_core.hardware.checkup import read_cards
@@ -27,7 +28,8 @@ def discover(run: Run, runner: Runner) -> None:
     record, settings, services = run.record, run.plan.settings, run.services
     if record.benchmarks:
         return
-    record.hardware, record.software = discovery.discover(services.home.root), discovery.software()
+    record.hardware = discovery.discover(services.home.root)
+    record.software = software(services.home.environments)
     record.machine = settings.machine or discovery.machine_name(
         record.hardware, services.records.identities()
     )
@@ -80,7 +82,8 @@ def read_health(run: Run, runner: Runner) -> None:
 def _state_of(gpu: Gpu, found: Sequence[CardState]) -> CardState:
     """When a card drops out of the driver's list, the later ones move up."""
     same = (s for s in found if (s.uuid == gpu.uuid if s.uuid else s.index == gpu.index))
-    lost = CardState(index=gpu.index, uuid=gpu.uuid, at=now(), problem=lost_card(gpu.index))
+    problem, remedy = lost_card(gpu.index)
+    lost = CardState(index=gpu.index, uuid=gpu.uuid, at=now(), problem=problem, remedy=remedy)
     return next(same, lost).model_copy(update={"index": gpu.index})
 
 

@@ -10,8 +10,9 @@ from contextlib import suppress
 
 from rlperf_core.analysis.changes import changes_since
 from rlperf_core.analysis.wording import listing
+from rlperf_core.benchmarks.software import software
 from rlperf_core.files import write_atomically
-from rlperf_core.hardware.discovery import discover, software
+from rlperf_core.hardware.discovery import discover
 from rlperf_core.hardware.gpu_jobs import gpu_users
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
@@ -30,7 +31,9 @@ def unannounced_changes(home: Home, machine: str) -> list[Change]:
     runs = [run for run in records.rows(machine) if run.outcome in EXIT_CODES]
     if not runs:
         return []
-    changes = changes_since(records.load(runs[-1].id), discover(home.root), software())
+    changes = changes_since(
+        records.load(runs[-1].id), discover(home.root), software(home.environments)
+    )
     note = home.note("announced", machine)
     with suppress(OSError):
         written = note.stat().st_mtime

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlperf_core.records.base import Model
+from rlperf_core.records.base import Model, Shown
 
 AB = "ab"  # The profile of its records.
 Answer = Literal["faster", "slower", "same", "inconclusive"]
@@ -16,7 +16,7 @@ class Pair(Model):
     first: Literal["a", "b"]
 
 
-class AbResult(Model):
+class AbResult(Shown):
     id: str  # Of its record.
     a: str
     b: str
@@ -32,14 +32,9 @@ class AbResult(Model):
     pairs: list[Pair] = []
     contention: str | None = None
     error: str | None = None
+    short_error: str | None = None  # The same without the command's last lines.
+    last_lines: list[str] = []
 
     @property
     def ratios(self) -> list[float]:
         return [p.a / p.b if self.lower_is_better else p.b / p.a for p in self.pairs]
-
-    def __str__(self) -> str:
-        from rlperf_core.reports.ab import in_brief
-
-        return in_brief(self)
-
-    __repr__ = __str__

@@ -1,5 +1,6 @@
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -8,6 +9,21 @@ class Model(BaseModel):
     """Stored data. Fields that a later release added survive being read and written back."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+
+class Shown(Model):
+    """What the Python API returns. It prints through the reports that api.py supplies."""
+
+    in_brief: ClassVar[Callable[[Any], str]] = Model.__str__
+    in_a_notebook: ClassVar[Callable[[Any], str | None]] = lambda _: None
+
+    def __str__(self) -> str:
+        return type(self).in_brief(self)
+
+    __repr__ = __str__
+
+    def _repr_markdown_(self) -> str | None:
+        return type(self).in_a_notebook(self)
 
 
 def _in_utc(when: datetime) -> datetime:

@@ -1,5 +1,7 @@
 """What a machine is made of. None always means unknown."""
 
+import re
+
 from pydantic import Field
 
 from rlperf_core.records.base import Model
@@ -134,6 +136,7 @@ class Gpu(Model):
     exclusive: bool | None = None  # Its compute mode admits one process at a time.
     in_guest: bool | None = None  # It is passed through to a virtual machine, or is a vGPU.
     problem: str | None = None  # Why it cannot be used, and what to do.
+    short_problem: str | None = None  # The same without the remedy.
     pcie: Pcie = Field(default_factory=Pcie)
 
     @property
@@ -150,6 +153,12 @@ class Hardware(Model):
     os: System = Field(default_factory=System)
     gpus: list[Gpu] = []
     gpu_error: str | None = None  # Why a GPU that is present and wanted cannot be used.
+    short_gpu_error: str | None = None  # The same without the remedy.
+
+    def without_remedy(self, problem: str) -> str:
+        """The short form, if this is the problem of one of its GPUs."""
+        known = {gpu.problem: gpu.short_problem for gpu in self.gpus}
+        return (known | {self.gpu_error: self.short_gpu_error}).get(problem) or problem
 
     def gpu(self, index: int | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.index == index), None)
@@ -158,6 +167,10 @@ class Hardware(Model):
     def visible_gpus(self) -> list[Gpu]:
         """Those that this process may use, and can."""
         return [gpu for gpu in self.gpus if gpu.visible and not gpu.problem]
+
+    def is_laptop(self, gpu: Gpu) -> bool:
+        """A laptop's firmware moves the power limit and the temperature target all the time."""
+        return bool(re.search(r"Laptop|Mobile|with Max-Q", gpu.name or "") or self.board.portable)
 
     @property
     def is_guest(self) -> bool:

@@ -39,6 +39,7 @@ class CardState(Model):
     reset_after: When | None = None  # The last reading before a reset that has been noticed.
     energy_j: float | None = None  # Used since the card was last started.
     problem: str | None = None  # It is lost, or needs a reset.
+    remedy: str = ""  # For that problem.
     corrected: int | None = None
     uncorrected: int | None = None
     remapped_rows: int | None = None  # For uncorrectable errors.

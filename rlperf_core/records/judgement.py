@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rlperf_core.records.run import EXIT_CODES, Change, Finding, Metric, Record, RunVerdict
 
 HEALTH, WHOLE_RUN = "health", "run"  # In place of a benchmark's name.
+_LISTS = ("findings", "notes", "analysis", "changes", "references")
 
 
 class Error(NamedTuple):
@@ -34,28 +35,21 @@ class Judgement:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metrics", MappingProxyType(dict(self.metrics)))
-        for name in ("findings", "errors", "notes", "analysis", "changes", "references"):
+        for name in (*_LISTS, "errors"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @classmethod
     def of(cls, record: Record) -> "Judgement":
-        """The one that the record stores."""
-        return cls(
-            record.verdict,
-            record.metrics,
-            record.findings,
-            () if record.verdict in ("pass", "warn") else errors_of(record),
-            record.notes,
-            record.analysis,
-            record.last_good,
-            record.changes,
-            record.references,
-        )
+        """A copy of the one that the record stores, so that no reader can change the record."""
+        errors = () if record.verdict in ("pass", "warn") else errors_of(record)
+        lists = {name: deepcopy(getattr(record, name)) for name in _LISTS}
+        metrics = deepcopy(record.metrics)
+        return cls(record.verdict, metrics, errors=errors, last_good=record.last_good, **lists)
 
     def store_in(self, record: Record) -> None:
         record.verdict, record.last_good = self.verdict, self.last_good
         record.metrics = deepcopy(dict(self.metrics))
-        for name in ("findings", "notes", "analysis", "changes", "references"):
+        for name in _LISTS:
             setattr(record, name, deepcopy(list(getattr(self, name))))
 
     def exit_code(self, fail_on: str = "fail") -> int:

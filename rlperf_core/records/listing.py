@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rlperf_core.records.run import ANSWER_PROFILES
 from rlperf_core.records.summary import Summary
 
 
@@ -21,7 +22,7 @@ class Row(NamedTuple):
     finished: bool
     outcome: str
     identity: str  # Equal for runs that are alike in all that a machine is recognised by.
-    shape: str  # Equal for runs that tried the same benchmarks.
+    shape: str  # Equal for runs that did the same work.
     models: list[str]  # Of its GPUs.
     troubles: list[str]
     decisions: int
@@ -46,9 +47,9 @@ class Row(NamedTuple):
             run.finished is not None,
             run.outcome,
             _digest(run.host, run.hostname, run.gpu_uuids, run.named_by_default),
-            _digest(run.measured, run.used_gpus),
+            _digest(run.work),
             sorted({card.name for card in run.cards if card.name}),
-            list(run.troubles),
+            [str(trouble.subject) for trouble in run.troubles],
             len(run.decisions),
             run.pruned,
         )
@@ -57,6 +58,11 @@ class Row(NamedTuple):
         shared = {"run_id", "uri", "experiment_id", "store", "published", "deleted"}
         behind = where.behind or where.decisions < len(run.decisions)
         return row._replace(**where.model_dump(include=shared), behind=behind)
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether it is about the user's commands, rather than the machine."""
+        return self.profile in ANSWER_PROFILES
 
     @property
     def counts(self) -> bool:

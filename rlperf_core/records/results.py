@@ -15,6 +15,7 @@ Labels = dict[str, str | int]
 
 GPU, PEER = "gpu", "peer"  # The labels that hold the numbers of a figure's GPUs.
 PART = "part"  # The label of a detail of another figure.
+BRIEF_LOAD = 10.0  # The seconds of full load that a benchmark of ordinary length counts for.
 
 
 class Sample(Model):
@@ -91,6 +92,9 @@ class Cause(Model):
     evidence: str
     action: str
 
+    def __str__(self) -> str:
+        return f"Cause: {self.title}: {self.evidence}. {self.action}"
+
 
 class Fault(Model):
     """What a benchmark found wrong with the hardware."""
@@ -165,6 +169,8 @@ class BenchmarkResult(Model):
     contents: str | None = None  # A hash of a scene with all its files. It must agree too.
     corrected: int = 0  # How often its method had been corrected, with the key kept.
     tuned: int = 0  # How often it had been made faster, likewise.
+    packages: list[str] | None = None  # Those whose versions bear on it. None in older records.
+    full_load: float | None = None  # Seconds for which it is meant to keep its GPU fully busy.
     made_of: Makeup | None = None
     profile: Profile | None = None
     gpu: int | None = None

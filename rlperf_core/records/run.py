@@ -2,25 +2,30 @@
 
 import secrets
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rlperf_core.records.ab import AbResult
-from rlperf_core.records.base import Model, When
+from rlperf_core.records.ab import AB, AbResult
+from rlperf_core.records.base import Model, Shown, When
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import Checkup
+from rlperf_core.records.names import CardName, card_name
 from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
 from rlperf_core.records.results import Cause as Cause
 
 FORMAT = 1
 IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
+ANSWER_PROFILES = (AB,)  # Those of the records that have an `answer`.
 DIP = "a dip that did not repeat"  # A metric's note.
 
 Rule = Literal["step", "lasting", "drift"]
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["warn", "fail"]
+Topic = (
+    Literal["gpu", "disk", "software", "order"] | None
+)  # Of a change. None bears on all figures.
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
@@ -59,11 +64,13 @@ class Metric(Model):
     void: bool = False  # Measured on a faulty card, so not even `accept` makes it a baseline.
     restarts: bool = False  # A correction moved it, so its baseline starts here.
     note: str | None = None
+    named: CardName | None = Field(None, exclude=True)  # Read from its name when a record opens.
 
     @classmethod
-    def of(cls, figure: Measurement, benchmark: str) -> "Metric":
+    def of(cls, name: str, figure: Measurement, benchmark: str) -> "Metric":
         """Before it is judged."""
         return cls(
+            named=card_name(name),
             value=figure.value,
             unit=figure.unit,
             family=figure.family,
@@ -80,6 +87,8 @@ class Finding(Model):
     kind: str
     severity: Severity
     message: str
+    short: str = ""  # One sentence. It is the message as it was made, before anything was added.
+    title: str = ""  # What is wrong, without the figures.
     metrics: list[str] = []
     confirmed: bool | None = None  # None unless a second measurement settled it.
     causes: list[Cause] = []  # The likeliest first.
@@ -89,6 +98,16 @@ class Finding(Model):
     size: float = 0.0  # Of what it is about, such as a job's GB. An accepted one may not grow.
     acceptable: bool = True  # Whether `baseline accept` can make it normal.
 
+    @model_validator(mode="after")
+    def _with_short_forms(self) -> Self:
+        self.short = self.short or self.message
+        self.title = self.title or self.short.rstrip(".")
+        return self
+
+    @property
+    def remedy(self) -> str:
+        return self.causes[0].action if self.causes else ""
+
 
 class Change(Model):
     fact: str
@@ -96,6 +115,7 @@ class Change(Model):
     after: str | None
     benchmark: str | None = None  # For a change in one workload of the user's.
     is_file: bool = False
+    topic: Topic = None
 
     def __str__(self) -> str:
         values = f"{self.before or 'none'} → {self.after or 'none'}"
@@ -131,7 +151,7 @@ class Tracking(Model):
     behind: bool = False  # MLflow's copies of its files are not those in the home.
 
 
-class Record(Model):
+class Record(Shown):
     format: int = FORMAT
     id: str = Field(default_factory=lambda: secrets.token_hex(6), pattern=r"^[0-9A-Za-z_-]{1,64}$")
     machine: str = ""
@@ -160,24 +180,22 @@ class Record(Model):
     tracking: Tracking | None = None
     pruned: bool = False  # Its samples, telemetry, logs and rendered reports were dropped.
 
+    @model_validator(mode="after")
+    def _with_cards_read(self) -> Self:
+        for name, metric in self.metrics.items():
+            metric.named = card_name(name)
+        return self
+
+    @property
+    def answer(self) -> AbResult | None:
+        """What was found of the user's commands. Such a record says nothing of the machine."""
+        return self.ab
+
     @property
     def outcome(self) -> str:
-        if self.ab and not self.ab.error:
-            return self.ab.verdict
+        if self.answer and not self.answer.error:
+            return self.answer.verdict
         return outcome(self.verdict, self.finished)
-
-    def __str__(self) -> str:
-        from rlperf_core.reports.files import in_brief
-
-        return in_brief(self)
-
-    __repr__ = __str__
-
-    def _repr_markdown_(self) -> str:
-        """What a notebook shows."""
-        from rlperf_core.reports.files import job_summary
-
-        return job_summary(self)
 
     def benchmark(self, name: str | None) -> BenchmarkResult | None:
         return next((result for result in self.benchmarks if result.name == name), None)
@@ -200,4 +218,4 @@ class Record(Model):
         self.benchmarks = [*(b for b in self.benchmarks if b.name != result.name), result]
         self.metrics = {n: m for n, m in self.metrics.items() if m.benchmark != result.name}
         for name, figure in result.measurements.items():
-            self.metrics[name] = Metric.of(figure, result.name)
+            self.metrics[name] = Metric.of(name, figure, result.name)

@@ -1,13 +1,13 @@
 """The part of a record that lists and baselines need, small enough to read thousands at once."""
 
-import re
 from datetime import datetime
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from rlperf_core.records.hardware import Hardware, Link
-from rlperf_core.records.results import BenchmarkResult, Measurement
+from rlperf_core.records.names import CardName, identity
+from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
 from rlperf_core.records.run import (
     DIP,
     IMPORTED,
@@ -18,10 +18,9 @@ from rlperf_core.records.run import (
     Tracking,
     outcome,
 )
-from rlperf_core.records.troubles import Trouble, troubles_of
+from rlperf_core.records.troubles import Trouble, Work, troubles_of
 
-LAYOUT = 4  # Of a summary. A stored one with another layout is made again.
-GPU_IN_NAME = re.compile(r"(?<![^.])gpu(\d{1,4})(?![^.])")
+LAYOUT = 5  # Of a summary. A stored one with another layout is made again.
 
 
 class Card(NamedTuple):
@@ -57,13 +56,23 @@ class Entry(NamedTuple):
     corrected: int = 0
     tuned: int = 0
     restarts: bool = False
+    family: str | None = None  # None if it states none, and its name is none of ours.
+    labels: Labels = {}
+    named: CardName | None = None
+    imported: bool = False
 
     @classmethod
     def of(
-        cls, metric: Metric, figure: Measurement, result: BenchmarkResult, hardware: Hardware
+        cls,
+        name: str,
+        metric: Metric,
+        figure: Measurement,
+        result: BenchmarkResult,
+        hardware: Hardware,
     ) -> "Entry":
         cards = result.gpus_of(figure)
         gpu = hardware.gpu(cards[0]) if cards else None
+        family, labels = identity(name, figure.family, figure.labels)
         return cls(
             metric.value,
             metric.unit,
@@ -80,6 +89,10 @@ class Entry(NamedTuple):
             corrected=result.corrected,
             tuned=result.tuned,
             restarts=metric.restarts,
+            family=family,
+            labels=labels,
+            named=metric.named,
+            imported=result.key.startswith(IMPORTED),
         )
 
     def has_method_of(self, other: "Entry") -> bool:
@@ -111,9 +124,8 @@ class Summary(BaseModel):
     probes: list[str] = []  # The extra runs that were tried.
     answer: str | None = None  # Of `rlperf ab`.
     made_of: str = ""  # The hardware in a few words. Machines that share them should be alike.
-    measured: list[str] = []  # The benchmarks that were tried.
-    used_gpus: list[int] = []
-    troubles: dict[str, Trouble] = {}
+    work: Work = Work()
+    troubles: list[Trouble] = []
     pruned: bool = False
     layout: int = 1
     record_bytes: int = 0
@@ -128,8 +140,7 @@ class Summary(BaseModel):
         for result in record.benchmarks:
             for name, figure in result.measurements.items() if result.status == "ok" else ():
                 if (metric := record.metrics.get(name)) and metric.verdict:
-                    entries[name] = Entry.of(metric, figure, result, record.hardware)
-        tried = [result for result in record.benchmarks if result.status != "skipped"]
+                    entries[name] = Entry.of(name, metric, figure, result, record.hardware)
         return cls(
             **record.model_dump(include=set(cls.model_fields) & set(Record.model_fields)),
             host=host_signature(record.hardware),
@@ -141,10 +152,9 @@ class Summary(BaseModel):
             cards=cards_of(record.hardware),
             card_findings=[(f.kind, number, f.size) for f in record.findings for number in f.gpus],
             probes=[probe.name for probe in record.rechecks if probe.status != "skipped"],
-            answer=record.outcome if record.ab else None,
+            answer=record.outcome if record.answer else None,
             made_of=in_a_few_words(record.hardware),
-            measured=sorted(result.name for result in tried),
-            used_gpus=sorted({number for result in tried for number in result.gpus_used}),
+            work=Work.of(record),
             troubles=troubles_of(record),
             layout=LAYOUT,
         )

@@ -31,9 +31,9 @@ def _meaning(result: AbResult) -> str:
 
 def answer_blocks(result: AbResult) -> Iterator[Block]:
     if result.error:
-        first, _, last_lines = result.error.partition("\n")
-        yield Paragraph(first, "ERROR", "error")
-        yield from [Code(last_lines)] * bool(last_lines)
+        yield Paragraph(result.short_error or result.error, "ERROR", "error")
+        if result.last_lines:
+            yield Code("\n".join(result.last_lines))
         return
     said = " ".join([_meaning(result), *([so_far(result)] if result.ratio else [])])
     yield Paragraph(said, result.verdict.upper(), _TONES[result.verdict])

@@ -16,8 +16,8 @@ from rlperf_core.store.local import DESCRIPTION, HTML_REPORT, Records
 
 def short_report(record: Record, verdict_first: bool = False) -> list[Block]:
     """What a terminal shows. After a run's progress the verdict comes last, where the eye is."""
-    if record.ab:
-        return [ab.commands_table(record.ab), *ab.answer_blocks(record.ab)]
+    if record.answer:
+        return [ab.commands_table(record.answer), *ab.answer_blocks(record.answer)]
     verdict = verdict_blocks(record)
     rest = [*metric_tables(record.metrics), *claim_blocks(record), *advice_blocks(record)]
     return [*verdict, Paragraph(""), *rest] if verdict_first else [*rest, *verdict]
@@ -26,8 +26,8 @@ def short_report(record: Record, verdict_first: bool = False) -> list[Block]:
 def in_brief(record: Record) -> str:
     when = f"{record.started:%Y-%m-%d %H:%M} UTC"
     lines = [f"Run {record.id} on {record.machine}, {record.profile}, {when}"]
-    if record.ab:
-        return f"{lines[0]}\n{record.ab}"
+    if record.answer:
+        return f"{lines[0]}\n{record.answer}"
     lines.append(f"{record.outcome.upper()} {headline(record)}")
     lines += [f"{finding.severity}: {finding.message}" for finding in record.findings[:3]]
     judged = [f"{n} {quantity(m.value, m.unit)}" for n, m in record.metrics.items() if m.verdict]
@@ -39,7 +39,7 @@ def job_summary(record: Record) -> str:
         *title_blocks(record),
         *verdict_blocks(record),
         *claim_blocks(record),
-        *([ab.commands_table(record.ab)] if record.ab else metric_tables(record.metrics)),
+        *([ab.commands_table(record.answer)] if record.answer else metric_tables(record.metrics)),
     ]
     return markdown.render(blocks)
 
@@ -54,8 +54,8 @@ def write_reports(records: Records, record: Record, history: Sequence[Summary]) 
     records.write(record.id, DESCRIPTION, markdown.render(verdict_blocks(record)))
     records.write(record.id, "report.md", markdown.render(blocks))
     records.write(record.id, "summary.md", job_summary(record))
-    if record.ab:
-        records.write(record.id, "pairs.svg", charts.svg(ab.pairs_chart(record.ab)))
+    if record.answer:
+        records.write(record.id, "pairs.svg", charts.svg(ab.pairs_chart(record.answer)))
     else:
         records.write(record.id, "junit.xml", junit(record))
     records.write(record.id, HTML_REPORT, html.render(blocks))

@@ -34,12 +34,13 @@ def fleet_report(members: Sequence[Member]) -> list[Block]:
 
 
 def _wrong(machine: Standing) -> str:
-    """The gravest in its first sentence, and the rest by name."""
+    """What is wrong with it: the gravest trouble in short, and the rest by name."""
     said = []
     if machine.silent:
         said.append(f"It usually runs every {span(machine.usual_gap_seconds or 0)}.")
     if machine.summary:
-        said.append(machine.summary.partition(". ")[0].rstrip(".") + ".")
+        gravest = machine.wrong[0].short if machine.wrong else machine.summary
+        said.append(gravest.rstrip(".") + ".")
     if others := [
         w.subject or "the listing" for w in machine.wrong if w.message != machine.summary
     ]:

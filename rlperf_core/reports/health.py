@@ -25,7 +25,7 @@ def health_report(
 ) -> Iterator[Block]:
     for finding in findings:
         yield Paragraph(finding.message, f"{finding.severity}:", finding.severity)
-        yield Bullets([f"What to do: {cause.action}" for cause in finding.causes])
+        yield Bullets([f"What to do: {finding.remedy}"])
     yield from (Paragraph(error, "error:", "error") for error in errors)
     yield from (Paragraph(note, "Note:") for note in notes)
     alike: dict[tuple[object, ...], list[Examination]] = {}

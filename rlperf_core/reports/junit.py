@@ -11,8 +11,8 @@ from rlperf_core.records.run import Finding, Record
 
 
 def _explained(finding: Finding) -> str:
-    causes = (f"Cause: {c.title}: {c.evidence}. {c.action}" for c in finding.causes)
-    return "\n".join(map(printable, (f"{finding.severity}: {finding.message}", *causes)))
+    lines = (f"{finding.severity}: {finding.message}", *map(str, finding.causes))
+    return "\n".join(map(printable, lines))
 
 
 def _case(
@@ -48,7 +48,8 @@ def _cases(record: Record, judgement: Judgement) -> Iterator[TestCase]:
         yield case
     for finding in judgement.findings:
         if not finding.metrics:
-            yield _case("machine", finding.message.partition(":")[0], [finding])
+            name = f"{finding.title} ({finding.benchmark})" if finding.benchmark else finding.title
+            yield _case("machine", name, [finding])
 
 
 def junit(record: Record) -> str:

@@ -54,8 +54,8 @@ def claim_blocks(record: Record) -> Iterator[Block]:
 
 
 def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
-    if record.ab:
-        return [*title_blocks(record), *ab_report(record.ab)]
+    if record.answer:
+        return [*title_blocks(record), *ab_report(record.answer)]
     return [
         *title_blocks(record),
         *verdict_blocks(record),

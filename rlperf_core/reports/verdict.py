@@ -105,8 +105,8 @@ def _starts_no_baseline(metric: Metric) -> bool:
 
 
 def verdict_blocks(record: Record) -> list[Block]:
-    if record.ab:
-        return list(answer_blocks(record.ab))
+    if record.answer:
+        return list(answer_blocks(record.answer))
     judgement, said = Judgement.of(record), headline(record)
     blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
     if judgement.analysis:
@@ -164,12 +164,13 @@ def skipped_blocks(record: Record) -> Iterator[Block]:
     for result in record.benchmarks:
         if result.status == "skipped":
             reasons[result.reason or ""].append(result.name)
+    on_gpus = {r.reason for r in record.benchmarks if r.gpus_used or r.stage == "links"}
     for reason, names in reasons.items():
-        yield Paragraph(listing(names, 4 if "GPU" in reason else 12), f"Skipped ({reason}):")
+        yield Paragraph(listing(names, 4 if reason in on_gpus else 12), f"Skipped ({reason}):")
 
 
-def advice_blocks(record: Record, with_code: bool = True) -> Iterator[Block]:
+def advice_blocks(record: Record) -> Iterator[Block]:
     for advice in record.advice:
         yield Paragraph(advice.answer, advice.question)
-        if advice.code and with_code:
+        if advice.code:
             yield Code(advice.code)

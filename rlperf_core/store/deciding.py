@@ -23,7 +23,7 @@ def deciding(
 ) -> Iterator[Record]:
     """Yields the run once the home has the decision. MLflow gets it after the block."""
     record = records.find(reference)
-    if record.ab:
+    if record.answer:
         raise UsageError(f"Run {record.id} compared two commands, so it cannot be a baseline.")
     if not record.finished:
         raise UsageError(f"Run {record.id} did not finish, so it cannot be a baseline.")

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.files import too_deep, write_atomically
 from rlperf_core.home import Home
-from rlperf_core.records.ab import AB
 from rlperf_core.records.listing import Row
 from rlperf_core.records.run import FORMAT, Record
 from rlperf_core.records.summary import LAYOUT, Summary
@@ -83,12 +82,12 @@ class Records:
     def has(self, run_id: str) -> bool:
         return (self.folder(run_id) / RECORD).exists()
 
-    def rows(self, machine: str | None = None, with_ab: bool = False) -> list[Row]:
+    def rows(self, machine: str | None = None, with_answers: bool = False) -> list[Row]:
         """The runs that measured a machine, oldest first."""
         return [
             row
             for row in self._index.rows()
-            if machine in (None, row.machine) and (with_ab or row.profile != AB)
+            if machine in (None, row.machine) and (with_answers or not row.is_answer)
         ]
 
     def summaries(self, machine: str | None = None) -> list[Summary]:
@@ -147,14 +146,14 @@ class Records:
     def _find(self, reference: str, rows: Callable[[], list[Row]]) -> Record:
         if reference.isalnum() and self.has(reference):
             return self.load(reference)
-        runs = [row for row in rows() if reference != "latest" or row.profile != AB]
+        runs = [row for row in rows() if reference != "latest" or not row.is_answer]
         if not runs:
             raise UsageError(f"There are no runs in {self.home.root}. Start one with `rlperf run`.")
         if reference == "latest":
             return self.load(runs[-1].id)
         ids = [run.id for run in runs if reference and run.id.startswith(reference)]
         ids = ids or [run.id for run in runs if reference and run.run_id == reference]
-        own = [run for run in runs if run.machine == reference and run.profile != AB]
+        own = [run for run in runs if run.machine == reference and not run.is_answer]
         named = ([run for run in own if run.counts] or own)[-1].id if own else None
         if len(ids) == 1:
             if named not in (None, ids[0]):

@@ -1,6 +1,7 @@
 """What every benchmark's result must be."""
 
-from rlperf_core.benchmarks import names
+from rlperf_core.benchmarks.families import identify
+from rlperf_core.records import names
 
 
 def assert_contract(benchmark, result):
@@ -15,6 +16,13 @@ def assert_contract(benchmark, result):
     for name, figure in result.measurements.items():
         assert figure.family or benchmark.stage == "custom"
         # Records from before figures had families must be read as the benchmark now states it.
-        if read := names.recognise(name):
-            assert read[0] == figure.family
-            assert read[1].items() <= figure.labels.items()
+        family, labels = names.identity(name, None, {})
+        if family:
+            assert family == figure.family
+            assert labels.items() <= figure.labels.items()
+        if figure.judged:  # A column of that name in a table is judged as the run's figure is.
+            stated, read = (
+                identify(name, figure.family, figure.labels, ""),
+                identify(name, None, {}, ""),
+            )
+            assert stated[0].thresholds(stated[1]) == read[0].thresholds(read[1])

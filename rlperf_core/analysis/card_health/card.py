@@ -1,6 +1,5 @@
 """One card under examination, and what a rule can say of it."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,9 +29,7 @@ class MountedCard:
 
     @property
     def is_laptop(self) -> bool:
-        """Its firmware moves the power limit and the temperature target all the time."""
-        named = re.search(r"Laptop|Mobile|with Max-Q", self.gpu.name or "")
-        return bool(named or self.hardware.board.portable)
+        return self.hardware.is_laptop(self.gpu)
 
     def finding(
         self,
@@ -46,6 +43,7 @@ class MountedCard:
         return Finding(
             kind=kind,
             severity=severity,
+            title=f"gpu{self.gpu.index} has {title}",
             message=f"gpu{self.gpu.index} has {title}: {evidence}.",
             gpus=[self.gpu.index],
             acceptable=acceptable,

@@ -18,15 +18,18 @@ _REBOOTS = (2, 7)
 
 
 def reachable(card: CardReading) -> Iterator[Remark]:
-    if card.now.problem:
-        what, _, action = card.now.problem.partition(". ")
+    if problem := card.now.problem:
+        evidence, action = problem.rstrip("."), card.now.remedy
         yield Finding(
             kind="lost",
             severity="fail",
-            message=f"{what}.",
+            title=f"gpu{card.gpu.index} is out of reach",
+            message=problem,
             gpus=[card.gpu.index],
             acceptable=False,
-            causes=[Cause(kind="lost", title="a card out of reach", evidence=what, action=action)],
+            causes=[
+                Cause(kind="lost", title="a card out of reach", evidence=evidence, action=action)
+            ],
         )
 
 

@@ -36,6 +36,9 @@ class Burn(Benchmark):
     def expected_seconds(self, context: Context) -> float:
         return self.setup_seconds + self.seconds
 
+    def full_load_seconds(self) -> float:
+        return self.seconds
+
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Windowed]:
         from rlperf_core.benchmarks.burn.load import Load

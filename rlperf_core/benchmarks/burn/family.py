@@ -1,12 +1,13 @@
 """What a sustained rate is held to, and the burn-in's part of the report."""
 
 from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
 
-from rlperf_core.analysis.card_health.card import MountedCard
 from rlperf_core.analysis.causes import hands_on
 from rlperf_core.analysis.family import Case, Family, Limit, Suspicion
 from rlperf_core.analysis.figures import Figure
 from rlperf_core.analysis.limits import short_of
+from rlperf_core.analysis.siblings import beside_siblings
 from rlperf_core.analysis.wording import count, duration, listing, number
 from rlperf_core.document import Block, Chart, Line, Table
 from rlperf_core.records.run import Finding, Record
@@ -15,15 +16,7 @@ _SERIES = {"sm_mhz": ("Clock", "MHz"), "power_w": ("Power", "W")}
 _SERIES |= {"temperature_c": ("Temperature", "°C")}
 _MOST_POINTS = 300
 _OF_THE_BEST, _KEEPS = 0.9, 0.7
-_HEADER = (
-    "GPU",
-    "Verdict",
-    "First, TFLOP/s",
-    "Sustained",
-    "Kept",
-    "Of the best sibling",
-    "Hottest",
-)
+_HEADER = ("GPU", "Verdict", "First, TFLOP/s", "Sustained", "Kept", "Of the best sibling")
 
 
 def _detail(figure: Figure, suffix: str) -> float:
@@ -32,9 +25,8 @@ def _detail(figure: Figure, suffix: str) -> float:
 
 
 def _best_sibling(figure: Figure, figures: Sequence[Figure]) -> float | None:
-    model = figure.gpu.model if figure.gpu else None
-    alike = (f for f in figures if f is not figure and model and f.gpu and f.gpu.model == model)
-    return max((other.value for other in alike), default=None)
+    pairs = beside_siblings(figures, lambda f: f.gpu and f.gpu.model, attrgetter("value"), max)
+    return dict(pairs).get(figure)
 
 
 class Sustained(Family):
@@ -53,7 +45,7 @@ class Sustained(Family):
                 limit = Limit(best, "its best sibling", warn=_OF_THE_BEST, fail=0.5)
                 yield from short_of(figure, "sibling", limit)
             # A sound card gives up about 15% as it reaches its power cap, and a laptop far more.
-            if figure.gpu and not MountedCard(figure.gpu, figure.hardware).is_laptop:
+            if figure.gpu and not figure.hardware.is_laptop(figure.gpu):
                 limit = Limit(_detail(figure, "first"), "its first seconds", warn=_KEEPS, fail=0.5)
                 yield from short_of(figure, "fade", limit)
 
@@ -104,7 +96,7 @@ class Sustained(Family):
                     + (f" ({share:.0f}% of free)" if share else ""),
                 )
             )
-        yield Table((*_HEADER, "Products checked", "Memory checked"), rows, "llrrrrrrr")
+        yield Table((*_HEADER, "Hottest", "Products checked", "Memory checked"), rows, "llrrrrrrr")
         for key, (title, unit) in {"rate": ("Rate", "TFLOP/s"), **_SERIES}.items():
             if lines := [line for figure in figures if (line := _over_time(figure, key))]:
                 yield Chart(f"{title} during the burn-in", "seconds", unit, lines)

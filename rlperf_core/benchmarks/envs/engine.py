@@ -30,6 +30,7 @@ from rlperf_core.harness.sampling import Windowed, Workload
 from rlperf_core.harness.search import climbing, duel
 from rlperf_core.own import inputs
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
+from rlperf_core.records.stages import Priority
 
 FRAME_SKIP, STACK, SIDE, NOOP_MAX = 4, 4, 84, 30
 # Beyond this, starting the environments takes longer than any run would sample them.
@@ -114,6 +115,10 @@ class Engine(Benchmark):
     def figure_labels(self, case: str) -> Labels:
         workload: Labels = {"workload": self.compared_as} if self.compared_as else {}
         return {"engine": self.engine_name, "setting": case or "usual", **workload}
+
+    def place_in_budget(self) -> Priority:
+        is_built_in_ant = not self.atari and self.stage != "custom"
+        return Priority.REST if is_built_in_ant else super().place_in_budget()
 
     def may_fork(self) -> bool:
         """A user's environment may load any library, and should meet no other engine's."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class ForLoop(Engine):
     """Gymnasium environments stepped one after another in one process."""
 
+    uses_packages = ("ale-py", "opencv-python-headless")
     engine_name = "forloop"
     requires = preloads = ("gymnasium",)
     setup_seconds = 2.0

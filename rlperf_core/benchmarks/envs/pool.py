@@ -15,6 +15,7 @@ from rlperf_core.hardware.sysroot import parse_cpu_list
 from rlperf_core.harness.benchmark import BadParameter, Context, Preparation
 from rlperf_core.harness.parallel import process_group
 from rlperf_core.harness.sampling import Workload
+from rlperf_core.records.stages import Priority
 
 
 class _Pool(Engine):
@@ -88,6 +89,7 @@ class Sync(_Pool):
 class Async(_Pool):
     """EnvPool, acting on whichever environments finish first."""
 
+    budget_priority = Priority.HEADLINE
     engine_name = "envpool_async"
     moves = engine.ASYNC_MOVES
     envs_per_worker = 3

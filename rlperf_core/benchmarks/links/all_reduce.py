@@ -18,6 +18,7 @@ _PERIOD = 251  # Of the numbers that are summed. They are small, so every sum is
 class AllReduce(LinkBenchmark):
     """NCCL's sum over all GPUs, one process for each, as bus bandwidth."""
 
+    uses_packages = ("nvidia-nccl", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
     figure_family = AllReduces
 
     def figure_labels(self, case: str) -> Labels:

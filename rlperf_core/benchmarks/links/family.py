@@ -1,11 +1,13 @@
 """What links between GPUs are held to, why they can be slow, and their part of the report."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from operator import attrgetter
 
 from rlperf_core.analysis import causes
 from rlperf_core.analysis.causes import Case, Suspicion, hands_on
 from rlperf_core.analysis.family import Family, Limit
 from rlperf_core.analysis.figures import Figure
+from rlperf_core.analysis.siblings import beside_siblings
 from rlperf_core.analysis.wording import count, listing, number
 from rlperf_core.benchmarks.links.paths import (
     ACROSS_SOCKETS,
@@ -99,21 +101,22 @@ class _Links(Family):
 class PeerCopies(_Links):
     name = "peer_copy"
 
-    def _held_to(self, figure: Figure, figures: Sequence[Figure]) -> Iterator[Limit]:
+    def _limits(self, figures: Sequence[Figure]) -> Iterator[tuple[Figure, Limit]]:
         def kind(each: Figure) -> Hashable:
             cards = filter(None, map(each.hardware.gpu, each.numbers))
             slot = None if each.labels.get("medium") == NVLINK else _slowest_slot(each)
             return _path(each), slot, tuple(sorted(gpu.model or "" for gpu in cards))
 
         # The best, since one bad card of three is in most of the pairs.
-        best = max(other.value for other in figures if kind(other) == kind(figure))
-        # Through the host's memory, much depends on where that memory is.
-        shares = (0.5, 0.0) if figure.labels.get("medium") in (HOST, UNKNOWN) else (0.7, 0.5)
-        yield Limit(best, "the best pair on such a path", *shares)
-        if limit := figure.labels.get("limit_gb_s"):
-            # A copy is over so soon on NVLink 5 that starting it takes a larger share.
-            warn = 0.6 if float(limit) > _NVLINK_4_GB_S else 0.7
-            yield Limit(float(limit), "what its NVLinks carry", warn, fail=0.4)
+        for figure, best in beside_siblings(figures, kind, attrgetter("value"), max):
+            # Through the host's memory, much depends on where that memory is.
+            shares = (0.5, 0.0) if figure.labels.get("medium") in (HOST, UNKNOWN) else (0.7, 0.5)
+            yield figure, Limit(best, "the best pair on such a path", *shares)
+        for figure in figures:
+            if limit := float(figure.labels.get("limit_gb_s", 0)):
+                # A copy is over so soon on NVLink 5 that starting it takes a larger share.
+                warn = 0.6 if limit > _NVLINK_4_GB_S else 0.7
+                yield figure, Limit(limit, "what its NVLinks carry", warn, fail=0.4)
 
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         yield from self._slow_pairs(figures)
@@ -133,8 +136,7 @@ class PeerCopies(_Links):
         """One for all slow pairs: a bad card among eight is in 14 figures."""
         slow = [
             (limit.severity(figure.value) != "fail", limit.share(figure.value), figure, limit)
-            for figure in figures
-            for limit in self._held_to(figure, figures)
+            for figure, limit in self._limits(figures)
             if limit.severity(figure.value)
         ]
         if not slow:

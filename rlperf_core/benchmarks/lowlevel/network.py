@@ -12,6 +12,7 @@ from rlperf_core.analysis.figures import Figure
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.sampling import Sampling, Windowed
 from rlperf_core.records.results import Sample, Stage
+from rlperf_core.records.stages import Priority
 
 _SMALLEST_FILE = 10**7
 
@@ -30,6 +31,7 @@ class NetworkSpeed(LowLevel):
 class Download(Benchmark):
     """One HTTP stream from `expect.network_url`. Time spent connecting is not counted."""
 
+    budget_priority = Priority.REST
     figure_family = NetworkSpeed
     setup_seconds = 1.0
     stage: Stage = "lowlevel"

@@ -12,6 +12,7 @@ from rlperf_core.benchmarks.lowlevel.host_copy import HostCopy
 from rlperf_core.harness.benchmark import Benchmark, Context, require
 from rlperf_core.harness.sampling import Sampling, Workload
 from rlperf_core.records.results import Labels, Measurement, Stage
+from rlperf_core.records.stages import Priority
 
 MIB = 2**20
 _COPIES_PER_SAMPLE = 16
@@ -20,6 +21,7 @@ _COPIES_PER_SAMPLE = 16
 class Transfer(Benchmark):
     """Copies between host and GPU memory, from pinned and from pageable buffers."""
 
+    budget_priority = Priority.HEALTH
     figure_family = HostCopy
     requires: ClassVar[tuple[str, ...]] = ("torch",)
     preloads = ("torch",)

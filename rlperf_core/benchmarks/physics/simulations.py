@@ -20,6 +20,7 @@ from rlperf_core.harness.parallel import Member
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.own import inputs
 from rlperf_core.records.results import Labels, Measurement
+from rlperf_core.records.stages import Priority
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.physics.loops import BatchedLoop, Loop
@@ -68,6 +69,7 @@ class Physics(Simulation):
 class Batched(Simulation):
     """A population of five-robot scenes in mujoco.batch, each with its own network."""
 
+    budget_priority = Priority.HEADLINE
     curve = "batched"
     setup_seconds = 4.0
     individuals: int = Field(256, ge=1)

@@ -9,11 +9,13 @@ from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.records.results import Curve, Labels, Measurement, Stage
+from rlperf_core.records.stages import Priority
 
 
 class ActorCritic(Benchmark):
     """A small advantage actor-critic on one CartPole-v1, with its evaluation return."""
 
+    budget_priority = Priority.HEALTH
     figure_family = Training
     alone_on_gpu = True
     requires = preloads = ("torch", "gymnasium")
@@ -22,7 +24,7 @@ class ActorCritic(Benchmark):
     rollout: int = Field(32, ge=1)
 
     def figure_labels(self, case: str) -> Labels:
-        return training_labels("actor_critic", "reference", self.gpu)
+        return training_labels("actor_critic", "CartPole", "reference", self.gpu)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:

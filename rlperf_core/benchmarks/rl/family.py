@@ -1,11 +1,14 @@
 """Training throughput: its advice, and its part of the report."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
 
 from rlperf_core.analysis.family import Family
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import interval, number
 from rlperf_core.document import Block, Chart, Line, Table
+from rlperf_core.records.names import FIRST_TASKS
 from rlperf_core.records.results import Labels
 from rlperf_core.records.run import Advice, Record
 
@@ -15,11 +18,37 @@ _WORKLOADS = {
     ("mappo", "reference"): "MAPPO with its defaults",
     ("mappo", "tuned"): "MAPPO with large batches",
 }
-_TUNING = {"ppo": "Tensor environments make PPO", "mappo": "Larger batches make MAPPO"}
+_TUNING = {"ppo": "Tensor environments make", "mappo": "Larger batches make"}
+_VARIANTS = ("reference", "tuned")
 
 
-def training_labels(algorithm: str, variant: str, gpu: int | None) -> Labels:
-    return {"algorithm": algorithm, "variant": variant, "device": "cpu" if gpu is None else "cuda"}
+def training_labels(algorithm: str, task: str, variant: str, gpu: int | None) -> Labels:
+    device = "cpu" if gpu is None else "cuda"
+    return {"algorithm": algorithm, "task": task, "variant": variant, "device": device}
+
+
+class _Workload(NamedTuple):
+    algorithm: str
+    task: str
+
+    @property
+    def is_usual(self) -> bool:
+        return FIRST_TASKS.get(self.algorithm) == self.task
+
+    def __str__(self) -> str:
+        name = self.algorithm.upper()
+        return name if self.is_usual else f"{name} on {self.task}"
+
+    def rate(self, run: Figures, variant: str, device: str) -> float:
+        figure = run.find(Training, **self._asdict(), variant=variant, device=device)
+        return figure.value if figure and figure.is_sound else 0
+
+
+def _workloads(run: Figures) -> list[_Workload]:
+    """The actor-critic is only a quick check, and nothing that people train."""
+    found = (figure.labels for figure in run.of(Training) if "task" in figure.labels)
+    pairs = dict.fromkeys(_Workload(str(each["algorithm"]), str(each["task"])) for each in found)
+    return [workload for workload in pairs if workload.algorithm != "actor_critic"]
 
 
 class Training(Family):
@@ -37,27 +66,28 @@ class Training(Family):
 
     def advice(self, run: Figures, generation: tuple[int, int]) -> Iterator[Advice]:
         said = []
-        for workload, label in _WORKLOADS.items():
-            cpu, gpu = (_rate(run, *workload, device) for device in ("cpu", "cuda"))
+        for workload, variant in product(_workloads(run), _VARIANTS):
+            cpu, gpu = (workload.rate(run, variant, device) for device in ("cpu", "cuda"))
+            label = workload.is_usual and _WORKLOADS.get((workload.algorithm, variant))
+            label = label or f"{variant.capitalize()} {workload}"
             if cpu and gpu:
                 ratio = max(cpu, gpu) / min(cpu, gpu)
                 winner = f"{'the GPU' if gpu > cpu else 'the CPU'}, by {number(ratio)}×"
                 said.append(f"{label}: {'either' if ratio < 1.15 else winner}.")
         device = "cuda" if run.record.hardware.visible_gpus else "cpu"
-        for algorithm, how in _TUNING.items():
-            plain, tuned = (_rate(run, algorithm, each, device) for each in ("reference", "tuned"))
+        for workload in _workloads(run):
+            plain, tuned = (workload.rate(run, variant, device) for variant in _VARIANTS)
+            how = workload.is_usual and _TUNING.get(workload.algorithm)
             if plain and tuned >= 1.15 * plain:
-                said.append(f"{how} {tuned / plain:.1f}× as fast.")
+                said.append(f"{how or 'Tuning makes'} {workload} {tuned / plain:.1f}× as fast.")
         if said:
             lead = [] if device == "cuda" else ["The CPU: no GPU is usable."]
             yield Advice(question="Train on the CPU or the GPU?", answer=" ".join(lead + said))
 
     def step_rates(self, run: Figures) -> Mapping[str, float]:
         return {
-            f"{variant} {algorithm.upper()}": max(
-                _rate(run, algorithm, variant, device) for device in ("cpu", "cuda")
-            )
-            for algorithm, variant in _WORKLOADS
+            f"{variant} {workload}": max(workload.rate(run, variant, on) for on in ("cpu", "cuda"))
+            for workload, variant in product(_workloads(run), _VARIANTS)
         }
 
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
@@ -74,11 +104,6 @@ class Training(Family):
             if (curve := figure.curve("learning")) and len(curve.points) > 2:
                 line = Line("return", [p.x for p in curve.points], [p.y for p in curve.points])
                 yield Chart(f"{figure.name}: learning", curve.x, "return", [line])
-
-
-def _rate(run: Figures, algorithm: str, variant: str, device: str) -> float:
-    figure = run.find(Training, algorithm=algorithm, variant=variant, device=device)
-    return figure.value if figure and figure.is_sound else 0
 
 
 def learning_details(figure: Figure) -> str:

@@ -21,6 +21,7 @@ from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Sampling, Windowed
 from rlperf_core.own import inputs
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Sample, Stage
+from rlperf_core.records.stages import Priority
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.rl.learners.experiment import Iteration, Stepper
@@ -32,6 +33,8 @@ _LONG_COLLECTION = 100
 class Marl(Benchmark):
     """A BenchMARL experiment; by default MAPPO on VMAS navigation with BenchMARL's settings."""
 
+    uses_packages = ("vmas", "torchrl", "tensordict")
+    budget_priority = Priority.REST
     variant: ClassVar[str] = "reference"
     requires = ("torch", "benchmarl")
     preloads = LEARNER_MODULES  # Not BenchMARL, which opens the GPU driver as it loads.
@@ -53,7 +56,7 @@ class Marl(Benchmark):
         return OwnWorkloads.name if self.stage == "custom" else Training.name
 
     def figure_labels(self, case: str) -> Labels:
-        return training_labels(self.algorithm, self.variant, self.gpu)
+        return training_labels(self.algorithm, self.task, self.variant, self.gpu)
 
     def sampling(self, default: Sampling) -> Sampling:
         return default.model_copy(update={"min_samples": self.iterations})
@@ -118,6 +121,7 @@ class Marl(Benchmark):
 class TunedMarl(Marl):
     """BenchMARL with as many environments and as large batches as the device takes."""
 
+    budget_priority = Priority.SLOW_DETAIL
     variant = "tuned"
 
 

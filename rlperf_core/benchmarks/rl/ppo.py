@@ -13,6 +13,7 @@ from rlperf_core.benchmarks.rl.family import Training, training_labels
 from rlperf_core.harness.benchmark import Benchmark, Context, Incorrect
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
+from rlperf_core.records.stages import Priority
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.rl.learners.tuned_ppo import TunedPpo
@@ -23,6 +24,7 @@ SOLVED_RETURN, SOLVED_EPISODES = 475, 100
 class Reference(Benchmark):
     """PPO with CleanRL's default settings on Gymnasium's CartPole-v1."""
 
+    budget_priority = Priority.HEADLINE
     figure_family = Training
     alone_on_gpu = True
     requires = ("torch", "gymnasium")
@@ -31,7 +33,7 @@ class Reference(Benchmark):
     stage: Stage = "rl"
 
     def figure_labels(self, case: str) -> Labels:
-        return training_labels("ppo", "reference", self.gpu)
+        return training_labels("ppo", "CartPole", "reference", self.gpu)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Workload]:
@@ -73,7 +75,7 @@ class Tuned(Benchmark):
     max_iterations: int = Field(100, ge=1)
 
     def figure_labels(self, case: str) -> Labels:
-        return training_labels("ppo", "tuned", self.gpu)
+        return training_labels("ppo", "CartPole", "tuned", self.gpu)
 
     def times_tuned(self) -> int:
         return 2 if self.gpu is None else 1

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from rlperf_core.errors import UsageError
 from rlperf_core.exchange.importers.found import Found
+from rlperf_core.records.names import card_name
 from rlperf_core.records.run import IMPORTED, Record
-from rlperf_core.records.summary import GPU_IN_NAME
 from rlperf_core.store.local import Records
 
 SOURCE, UNNAMED = "source.txt", "imported-"
@@ -91,6 +91,10 @@ def take_place_of(old: Record, new: Record, is_dated: bool) -> None:
     new.reason = old.reason if new.reason.endswith(new.settings["source"]["file"]) else new.reason
     if not is_dated:
         new.started, new.finished = old.started, old.finished
-    keys = {GPU_IN_NAME.sub("", result.name): result.key for result in old.benchmarks}
+    keys = {_on_any_card(result.name): result.key for result in old.benchmarks}
     for result in new.benchmarks:
-        result.key = keys.get(GPU_IN_NAME.sub("", result.name), result.key)
+        result.key = keys.get(_on_any_card(result.name), result.key)
+
+
+def _on_any_card(name: str) -> str:
+    return named.on_any_card if (named := card_name(name)) else name

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 
-from rlperf_core.benchmarks.names import place_of
+from rlperf_core.records.names import place_of
 from rlperf_core.records.results import Curve, Measurement
 
 

@@ -2,21 +2,16 @@
 
 import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from statistics import median
+from collections.abc import Hashable, Iterator, Sequence
 
+from rlperf_core.analysis.siblings import SLOW, beside_siblings
 from rlperf_core.analysis.wording import listing, number, quantity
-from rlperf_core.benchmarks.names import place_of
 from rlperf_core.exchange.importers.found import Found
 from rlperf_core.privacy import redact
 from rlperf_core.records.hardware import Gpu
+from rlperf_core.records.names import place_of, renumbered, without_row
 from rlperf_core.records.results import BenchmarkResult, Cause, Failure, Fault
 from rlperf_core.records.run import IMPORTED, Finding, Metric, Record
-from rlperf_core.records.summary import GPU_IN_NAME
-
-_SLOW_SIBLING = 0.8
-_ROW = re.compile(r"(?<=\.row)\d+$")
 
 
 def fingerprint(found: Found, machine: str | None, position: int, repeat: int = 0) -> str:
@@ -49,20 +44,18 @@ def _cards(found: Found, known: Sequence[Gpu]) -> dict[int, Gpu] | None:
 
 def _slow_siblings(record: Record) -> Iterator[str]:
     models = {gpu.index: gpu.name for gpu in record.hardware.gpus}
-    groups: defaultdict[object, dict[str, Metric]] = defaultdict(dict)
-    for name, metric in record.metrics.items():
-        if (card := GPU_IN_NAME.search(name)) and not metric.lower_is_better:
-            kind = _ROW.sub("", GPU_IN_NAME.sub("", name))
-            groups[kind, models.get(int(card[1]))][name] = metric
-    slow = []
-    for group in (group for group in groups.values() if len(group) > 1):
-        values = [metric.value for metric in group.values()]
-        usual = max(values) if len(values) == 2 else median(values)
-        for name, metric in group.items():
-            if metric.value < _SLOW_SIBLING * usual:
-                slow.append(
-                    f"{name} ({quantity(metric.value, metric.unit)} beside {number(usual)})"
-                )
+
+    def group(name: str) -> Hashable | None:
+        metric = record.metrics[name]
+        if not metric.named or metric.lower_is_better:
+            return None
+        return without_row(metric.named.on_any_card), models.get(metric.named.cards[0])
+
+    slow = [
+        f"{name} ({quantity(metric.value, metric.unit)} beside {number(usual)})"
+        for name, usual in beside_siblings(record.metrics, group, lambda n: record.metrics[n].value)
+        if (metric := record.metrics[name]).value < SLOW * usual
+    ]
     if slow:
         yield f"Slower than its siblings: {listing(slow, 6)}."
 
@@ -81,6 +74,7 @@ def _add_failures(record: Record, found: Found) -> None:
             Finding(
                 kind="fault",
                 severity="fail",
+                title=f"{found.tool} failed",
                 message=message,
                 benchmark=name,
                 causes=[cause],
@@ -103,23 +97,12 @@ def record_of(found: Found, machine: str, file: str, known: Sequence[Gpu]) -> Re
             "The file's device numbers were kept: they are CUDA's, and could not be matched by "
             "bus id with a run of this machine."
         )
-
-    def ours(theirs: int) -> int:
-        return cards[theirs].index if theirs in cards else theirs
-
-    def renamed(name: str) -> str:
-        name = GPU_IN_NAME.sub(lambda match: f"gpu{ours(int(match[1]))}", name)
-        return (
-            _ROW.sub(lambda match: str(ours(int(match[0]))), name)
-            if "device_to_device" in name
-            else name
-        )
-
-    for index, model in sorted(found.gpus.items(), key=lambda pair: ours(pair[0])):
+    ours = {theirs: theirs for theirs in found.gpus} | {n: card.index for n, card in cards.items()}
+    for index, model in sorted(found.gpus.items(), key=lambda pair: ours[pair[0]]):
         same = cards[index].model_dump(include={"uuid", "bus_id"}) if index in cards else {}
-        record.hardware.gpus.append(Gpu(index=ours(index), name=model, driver=found.driver, **same))
+        record.hardware.gpus.append(Gpu(index=ours[index], name=model, driver=found.driver, **same))
     for given, figure in found.figures.items():
-        stage, gpu = place_of(name := renamed(given))
+        stage, gpu = place_of(name := renumbered(given, ours))
         curves = {f"{name}.sweep": curve} if (curve := found.curves.get(f"{given}.sweep")) else {}
         result = BenchmarkResult(
             name=name,
@@ -131,11 +114,9 @@ def record_of(found: Found, machine: str, file: str, known: Sequence[Gpu]) -> Re
             curves=curves,
         )
         record.benchmarks.append(result)
-        record.metrics[name] = Metric.of(figure, name)
+        record.metrics[name] = Metric.of(name, figure, name)
     _add_failures(record, found)
-    if found.unread:
-        record.notes.append(
-            f"The file has no number for {listing(list(map(renamed, found.unread)), 4)}."
-        )
+    if unread := [renumbered(name, ours) for name in found.unread]:
+        record.notes.append(f"The file has no number for {listing(unread, 4)}.")
     record.notes += _slow_siblings(record)
     return record

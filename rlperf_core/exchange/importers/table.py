@@ -3,12 +3,12 @@
 import re
 from contextlib import suppress
 
-from rlperf_core.benchmarks import names
 from rlperf_core.exchange.exporting import LABELS
 from rlperf_core.exchange.importers.found import Found, slug
 from rlperf_core.exchange.tables import cells
 from rlperf_core.exchange.tables.headings import LOWER_IS_BETTER, role_of
 from rlperf_core.exchange.tables.sheet import Sheet
+from rlperf_core.records import names
 
 
 def is_our_export(sheet: Sheet) -> bool:
@@ -23,8 +23,9 @@ def _target(sheet: Sheet, name: str, is_export: bool) -> tuple[str, str, float]:
     bare = names.for_heading(slug(bare)) or bare
     if unit := names.unit_of(bare):
         cards = [key for key, text in which.items() if text.isdecimal() and len(text) < 4]
-        if cards and role_of(cards[0]) != "variant" and bare.startswith("gpu0."):
-            bare = f"gpu{int(which.pop(cards[0]))}{bare[4:]}"
+        named = names.card_name(bare)
+        if cards and role_of(cards[0]) != "variant" and named and named.cards == (0,):
+            bare = named.on([int(which.pop(cards[0]))])
         with suppress(cells.CellError):
             if not which:
                 return bare, unit, cells.conversion(series.unit or unit, unit)

@@ -3,8 +3,8 @@
 import re
 from typing import Literal
 
-from rlperf_core.benchmarks import names
 from rlperf_core.exchange.tables import cells
+from rlperf_core.records import names
 
 LOWER_IS_BETTER = " (lower is better)"  # Ends such a header in our CSV exports.
 LOWER_KEY = "lower_is_better"  # Lists them in the metadata of our Parquet exports.

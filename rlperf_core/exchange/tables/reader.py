@@ -13,14 +13,12 @@ from pathlib import Path
 
 from rlperf_core.errors import UsageError, suggest
 from rlperf_core.exchange.tables import cells, headings
-from rlperf_core.exchange.tables.grids import MAX_MB as MAX_MB
 from rlperf_core.exchange.tables.grids import RawTable, read_grid
-from rlperf_core.exchange.tables.headings import LOWER_IS_BETTER as LOWER_IS_BETTER
 from rlperf_core.exchange.tables.headings import Direction, plain, role_of
 from rlperf_core.exchange.tables.metric_columns import LABEL, numbers_in, why_not_judged
 from rlperf_core.exchange.tables.row_order import Order, find_order
 from rlperf_core.exchange.tables.series_keys import check_one_card, check_unsplit, find_keys
-from rlperf_core.exchange.tables.sheet import Reading, Series, Sheet
+from rlperf_core.exchange.tables.sheet import ErrorAt, Reading, Series, Sheet
 from rlperf_core.exchange.tables.totals import without_totals
 
 MAX_SERIES = 5000
@@ -67,9 +65,7 @@ def read_table(
     try:
         return _Reader(grid.transposed() if hints.transposed else grid, hints).read(one_machine)
     except UsageError as error:
-        raise UsageError(
-            f"{path}{',' if re.match('row |column ', str(error)) else ':'} {error}"
-        ) from None
+        raise UsageError(f"{path}{',' if isinstance(error, ErrorAt) else ':'} {error}") from None
 
 
 def _fits(name: str, globs: Sequence[str]) -> bool:
@@ -225,9 +221,7 @@ class _Reader:
                 if len(metrics) == 1 or before == metric:
                     return self._texts[name]
                 if before not in metrics and len(set(self._texts[name])) > 1:
-                    raise UsageError(
-                        f"column '{name}': put it right after the column that it is for."
-                    )
+                    raise ErrorAt(f"column '{name}': put it right after the column that it is for.")
         return None
 
     def _one_series(
@@ -269,7 +263,7 @@ class _Reader:
                     at, f"a time cannot be {texts[at]}. Empty the cell if the run failed"
                 )
         except cells.CellError as error:
-            raise UsageError(f"row {lines[error.row]}, column '{column}': {error}.") from error
+            raise ErrorAt(f"row {lines[error.row]}, column '{column}': {error}.") from error
         direction = given or headings.direction_of(heading, unit)
         # A time may be 0 where it is always too short to show.
         is_never_zero = (

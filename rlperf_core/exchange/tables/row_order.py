@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rlperf_core.errors import UsageError, suggest
 from rlperf_core.exchange.tables import cells, dates
 from rlperf_core.exchange.tables.headings import plain, role_of, unit_in
+from rlperf_core.exchange.tables.sheet import ErrorAt
 
 Columns = Mapping[str, Sequence[str]]
 _DATE = re.compile(  # Plain enough to be one under any heading.
@@ -39,7 +40,7 @@ def _sorted(keys: Sequence[Any], name: str, lines: Sequence[int]) -> list[int]:
     if trend != "mixed":
         return places if trend == "rising" else places[::-1]
     if None in keys:
-        raise UsageError(
+        raise ErrorAt(
             f"row {lines[keys.index(None)]}, column '{name}': it has no date that can be read, and "
             f"the other rows are not in order. Mend it, or say which is newest. {_SETTLE}"
         )
@@ -98,7 +99,7 @@ def _by_date(name: str, columns: Columns, lines: Sequence[int], day_first: bool 
             used, texts = [name, other], [f"{a} {b}" for a, b in zip(texts, times, strict=True)]
     readings = dates.readings(texts, day_first)
     if not any(readings[0]):
-        raise UsageError(f"column '{name}': '{texts[0]}' is no date that can be read. {_SETTLE}")
+        raise ErrorAt(f"column '{name}': '{texts[0]}' is no date that can be read. {_SETTLE}")
     orders, doubt = [_sorted(each, name, lines) for each in readings], ""
     if len(readings) > 1:
         at = next((at for at, (a, b) in enumerate(zip(*readings, strict=True)) if a != b), 0)
@@ -113,7 +114,7 @@ def _by_date(name: str, columns: Columns, lines: Sequence[int], day_first: bool 
         elif orders[0] != orders[1]:
             raise UsageError(doubt)
     if (newest := texts[last := orders[0][-1]]) and not readings[0][last]:
-        raise UsageError(
+        raise ErrorAt(
             f"row {lines[last]}, column '{name}': '{newest}' is no date. Mend or remove it."
         )
     return Order(orders[0], f"by its '{name}'", used, [] if doubt else readings[0], doubt)
@@ -148,7 +149,7 @@ def _check_partial_dates(columns: Columns) -> None:
         if role_of(name) == "date" and not _numbers(texts):
             keys = dates.without_years(texts)
             if (any(keys) and _trend(keys) == "falling" and keys[2:]) or " ago" in texts[0]:
-                raise UsageError(
+                raise ErrorAt(
                     f"column '{name}': it seems to have the newest row first, but '{texts[0]}' is "
                     f"no whole date. {_SETTLE}"
                 )
@@ -191,7 +192,7 @@ def find_order(
     for name in [newest] if newest else dated[:1]:
         order = _by_date(name, columns, lines, day_first)
         if not newest and (odd := _mistyped_year(list(order.dates))) is not None:
-            raise UsageError(
+            raise ErrorAt(
                 f"row {lines[odd]}, column '{name}': the year of '{columns[name][odd]}' looks "
                 f"mistyped. Mend it, or give --newest {shlex.quote(name)} if it is right."
             )

@@ -12,7 +12,7 @@ from rlperf_core.errors import UsageError
 from rlperf_core.exchange.tables.headings import plain, role_of
 from rlperf_core.exchange.tables.metric_columns import is_a_figure, numbers_in
 from rlperf_core.exchange.tables.row_order import Columns
-from rlperf_core.exchange.tables.sheet import Series
+from rlperf_core.exchange.tables.sheet import ErrorAt, Series
 
 _WORKLOAD = re.compile(r"env|environment|task|scene|workload|benchmark|test|case")
 _NVIDIA_SMI = re.compile(r"(clocks|temperature|utilization|memory|power|pcie|ecc|fan)\.")
@@ -78,7 +78,7 @@ def check_unsplit(columns: Columns, metrics: Mapping[str, Series]) -> None:
                 groups.setdefault(text, []).extend([value] if value is not None else [])
             ranked = sorted((each for each in groups.values() if len(each) > 1), key=median)
             if any(max(a) + abs(max(a)) / 10 < min(b) for a, b in pairwise(ranked)):
-                raise UsageError(
+                raise ErrorAt(
                     f"column '{name}': '{metric}' differs with it, so it may split the rows into "
                     f"series. If so, give --by {shlex.quote(name)}, else --by none."
                 )

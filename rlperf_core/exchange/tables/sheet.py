@@ -6,6 +6,12 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
+from rlperf_core.errors import UsageError
+
+
+class ErrorAt(UsageError):
+    """Its message starts with a row or a column."""
+
 
 @dataclass(frozen=True)
 class Series:

@@ -8,9 +8,8 @@ from pathlib import Path
 from mlflow.entities import Run, ViewType
 
 from rlperf_core.errors import UsageError
-from rlperf_core.records.ab import AB
 from rlperf_core.records.listing import Row
-from rlperf_core.records.run import Record
+from rlperf_core.records.run import ANSWER_PROFILES, Record
 from rlperf_core.store import home_database
 from rlperf_core.store.local import RECORD, Records, parse_record
 from rlperf_core.store.mlflow.client import Store, decisions_in, quoted
@@ -20,7 +19,7 @@ from rlperf_core.store.mlflow.tracking import SyncRequest, is_up
 # name none, so the first since a decision come too. That keeps a first sync short among thousands.
 _NEWEST, _OLDEST, _FROM_OTHERS = 40, 20, 20
 _PROFILES = ("quick", "standard", "full", "burn", "imported")
-_MEASURED = f"tags.profile != '{AB}'"
+_MEASURED = " AND ".join(f"tags.profile != '{profile}'" for profile in ANSWER_PROFILES)
 _FOR_GAPS, _FOR_NAMES = 10, 500
 
 
@@ -68,7 +67,7 @@ def _worth_asking_about(
 class Pull:
     def __init__(self, store: Store, records: Records) -> None:
         self._store, self._records, self._search = store, records, store.search
-        self._have = {row.id: row for row in records.rows(with_ab=True)}
+        self._have = {row.id: row for row in records.rows(with_answers=True)}
         self._tried: set[str] = set()
 
     def history(self, machine: str, gpus: Sequence[str]) -> None:

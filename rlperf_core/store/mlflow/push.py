@@ -12,8 +12,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from rlperf_core.privacy import redact
 from rlperf_core.records.listing import Row
 from rlperf_core.records.run import IMPORTED, Record
-from rlperf_core.store import mlflow_entities as entities
 from rlperf_core.store.local import DESCRIPTION, PRUNED, RECORD, SUMMARY, Records
+from rlperf_core.store.mlflow import entities
 from rlperf_core.store.mlflow.client import Store, is_absent
 from rlperf_core.store.mlflow.tracking import Reply, SyncRequest, is_up
 

@@ -15,12 +15,12 @@ from rlperf_core.store.mlflow.tracking import Reply, SyncRequest
 
 
 def _answer(records: Records, request: SyncRequest) -> Reply:
-    store, rows = Store(records.home, request.experiment), records.rows(with_ab=True)
+    store, rows = Store(records.home, request.experiment), records.rows(with_answers=True)
     own = store.own(rows)
     if forget_lost(store, records, [row for row in rows if row.id in own]):
-        own = store.own(rows := records.rows(with_ab=True))
+        own = store.own(rows := records.rows(with_answers=True))
     if follow_deletions(store, records, [row for row in rows if row.id in own], request):
-        rows = records.rows(with_ab=True)
+        rows = records.rows(with_answers=True)
     reply = push(store, records, rows, own, request)
     if request.machine:
         Pull(store, records).history(request.machine, request.gpus)

@@ -26,7 +26,6 @@ from rlperf_core.privacy import opt_out_of_telemetry, redact
 from rlperf_core.processes import owned, python_module
 
 HOME_URI = "home"  # Stands for the home's own database, wherever the home is moved.
-SAVED = "The run is saved in the home, and is published later."
 _DEADLINE = 600
 _PROBE_SECONDS = 3
 _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
@@ -36,6 +35,12 @@ _IMPATIENT = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
 }
+
+
+class NotSynced(RlperfError):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{why}. The run is saved in the home, and is published later.")
+        self.why = why
 
 
 class SyncRequest(BaseModel):
@@ -57,7 +62,7 @@ class Reply(BaseModel):
 
     def require(self, *run_ids: str) -> None:
         if reasons := [self.failed[run_id] for run_id in run_ids if run_id in self.failed]:
-            raise RlperfError(f"{reasons[0]}. {SAVED}")
+            raise NotSynced(reasons[0])
 
     def remarks(self, apart_from: str = "") -> Iterator[str]:
         if others := [run_id for run_id in self.failed if run_id != apart_from]:
@@ -142,7 +147,7 @@ class Syncer:
         label = uri_label(self._home)
         if isinstance(reply := self._reply(label), str):
             self.close()
-            raise RlperfError(f"{reply}. {SAVED}")
+            raise NotSynced(reply)
         self._is_busy = False
         # Using the process again saves seconds, but a connection may not survive the run between.
         if label != HOME_URI and not more_follows:

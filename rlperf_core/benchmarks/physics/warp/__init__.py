@@ -8,19 +8,37 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from rlperf_core.benchmarks import side_environments
 from rlperf_core.benchmarks.physics.simulations import OwnScene
 from rlperf_core.benchmarks.physics.warp.family import WarpWorlds
 from rlperf_core.harness.benchmark import Benchmark, Context
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Workload
 from rlperf_core.harness.search import rates_by_turns
+from rlperf_core.harness.side_environment import SideEnvironment
+from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
+from rlperf_core.records.stages import Priority
 
 if TYPE_CHECKING:
     from rlperf_core.benchmarks.physics.warp.worlds import Scene
 
-ENVIRONMENT = "mujoco-warp"
+_DRIVER, _CAPABILITY = 580, 7.5  # As the pinned warp-lang states them.
+
+
+def _why_unusable(gpu: Gpu) -> str | None:
+    if gpu.capability and float(gpu.capability) < _CAPABILITY:
+        return (
+            f"Warp needs a Turing card or later (compute capability {_CAPABILITY}), and "
+            f"gpu{gpu.index} has {gpu.capability}"
+        )
+    if gpu.driver and int(gpu.driver.partition(".")[0]) < _DRIVER:
+        return f"Warp needs driver {_DRIVER} or later, and this machine has {gpu.driver}"
+    return None
+
+
+# It runs on rlperf's own MuJoCo and NumPy.
+_INSTALL = ("--no-deps", "--no-compile", "mujoco-warp==4.2.0", "warp-lang==1.20.1")
+ENVIRONMENT = SideEnvironment("mujoco-warp", [_INSTALL], why_unusable=_why_unusable)
 
 
 class Warp(Benchmark):
@@ -28,6 +46,9 @@ class Warp(Benchmark):
 
     figure_family = WarpWorlds
     requires: ClassVar[tuple[str, ...]] = ("mujoco",)
+    uses_packages = ("mujoco-warp", "warp-lang")
+    side_environment = ENVIRONMENT
+    budget_priority = Priority.REST
     incidental = frozenset({"sweep"})
     alone_on_gpu = True
     setup_seconds = 40.0  # The first run also compiles for a minute or two.
@@ -38,14 +59,8 @@ class Warp(Benchmark):
     sweep: bool = True
 
     def skip_reason(self, context: Context) -> str | None:
-        if find_spec("mujoco_warp"):  # The user's own install may be built for an older CUDA.
-            return None
-        gpu = context.hardware.gpu(self.gpu)
-        if gpu and (reason := side_environments.why_unusable(ENVIRONMENT, gpu)):
-            return reason
-        if side_environments.packages(context.environments, ENVIRONMENT):
-            return None
-        return f"not set up; `rlperf setup {ENVIRONMENT}` installs it"
+        """The user's own install comes first, and may be built for an older CUDA."""
+        return None if find_spec("mujoco_warp") else super().skip_reason(context)
 
     def figure_labels(self, case: str) -> Labels:
         device = "cpu" if self.gpu is None else "cuda"
@@ -69,7 +84,7 @@ class Warp(Benchmark):
         yield self._simulator(context).workload(self.worlds, case != "physics")
 
     def _simulator(self, context: Context) -> Any:
-        if folder := side_environments.packages(context.environments, ENVIRONMENT):
+        if folder := ENVIRONMENT.packages(context.environments):
             sys.path.append(str(folder))
         from rlperf_core.benchmarks.physics.warp import worlds
 

@@ -125,16 +125,3 @@ def make(
         done = scenario.done
         scenario.done = lambda: torch.zeros_like(done())
     return stepper
-
-
-def start(
-    algorithm: str,
-    task: str,
-    settings: dict[str, Any],
-    seed: int,
-    device: torch.device,
-    folder: Path,
-    whole_episodes: bool = False,
-) -> Stepper:
-    """An experiment that has warmed itself up."""
-    return make(algorithm, task, settings, seed, device, folder, whole_episodes).warmed_up()

@@ -1,0 +1,26 @@
+"""Whether a figure is slower than those that should equal it."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from statistics import median
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SLOW = 0.8  # Under this share of its siblings' rate, a figure stands out.
+
+
+def beside_siblings(
+    items: Iterable[T],
+    group: Callable[[T], Hashable | None],
+    value: Callable[[T], float],
+    pick: Callable[[list[float]], float] = median,
+) -> Iterator[tuple[T, float]]:
+    """Each item that has others in its group, with the value that `pick` takes from theirs."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        if (key := group(item)) is not None:
+            groups.setdefault(key, []).append(item)
+    for members in groups.values():
+        for item in members:
+            if others := [value(other) for other in members if other is not item]:
+                yield item, pick(others)

@@ -1,0 +1,45 @@
+"""The stages of a run, in their order. All that differs between stages is in this table."""
+
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+
+class Priority(IntEnum):
+    """What a time budget keeps first."""
+
+    HEALTH = 0
+    OWN_WORK = 1
+    HEADLINE = 2  # One figure for each kind of workload.
+    DETAIL = 3
+    SLOW_DETAIL = 4
+    REST = 5
+
+
+class StageRules(NamedTuple):
+    name: str
+    title: str
+    priority: Priority  # A benchmark may state its own.
+    gated: bool = False  # Failures of gating families are confirmed straight after it.
+    needs_bandwidth: bool = True  # Its figures are suspect on a card whose bandwidth has failed.
+    # EnvPool brings its own CUDA and OpenGL libraries, so environments share no fork with torch.
+    fork_group: Literal["torch", "environments"] = "torch"
+
+
+STAGES = {
+    stage.name: stage
+    for stage in (
+        StageRules("lowlevel", "Low level", Priority.HEALTH, gated=True, needs_bandwidth=False),
+        StageRules("links", "Links", Priority.REST, gated=True),
+        StageRules("burn", "Burn-in", Priority.HEALTH),
+        StageRules("rl", "RL", Priority.DETAIL, gated=True),
+        StageRules("mujoco", "MuJoCo", Priority.DETAIL, fork_group="environments"),
+        StageRules("atari", "Atari", Priority.DETAIL, fork_group="environments"),
+        StageRules("custom", "Custom", Priority.OWN_WORK),
+    )
+}
+CUSTOM = STAGES["custom"]
+
+
+def stage_named(name: str) -> StageRules:
+    """A stage that a plug-in made up runs with the user's own workloads."""
+    return STAGES.get(name, CUSTOM)

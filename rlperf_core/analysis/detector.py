@@ -16,12 +16,18 @@ from rlperf_core.records.run import MetricVerdict, Rule
 if TYPE_CHECKING:
     from rlperf_core.analysis.reference import Reference
 
-OUTLIER = 6.5
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04
 _FALSE_ALARMS_PER_METRIC = 0.002
 LASTING_RUNS, _LONG_RUNS, _DIPS_WITHIN = 3, 20, 30
 MAD_TO_SIGMA = 1.4826
+# As shares of the loss that is being judged: the drops that are about as deep as it, and those at
+# which a run has left the reference, is still down, and is part of the loss's onset.
+ALIKE_FROM, ALIKE_TO, _LEFT, STILL_DOWN, _ONSET = 0.7, 1.5, 1 / 3, 1 / 2, 1 / 4
+_WORTH_A_LOOK = 0.8  # Of the smallest threshold. Above it, earlier runs may make up the rest.
+_EVEN = 1 / 8  # Of the deepest of the last runs, which each of them must be down by.
+# Runs in a row share their weather, so they average less noise away than independent ones would.
+_NOISE_OF_LASTING, _LONG_WIDENING = 0.7, 1.6
 
 
 @dataclass(frozen=True)
@@ -48,20 +54,8 @@ def to_levels(values: Sequence[float], lower_is_better: bool = False) -> list[fl
     return [min(max(sign * value / size, -1e9), 1e9) for value in values]
 
 
-def spread(levels: Sequence[float]) -> float:
-    """Noise as a standard deviation that a few outliers do not inflate."""
-    centre = median(levels)
-    offsets = sorted((level - centre for level in levels), key=abs)
-    rough = MAD_TO_SIGMA * median(map(abs, offsets))
-    # A far value is an outlier only while it is rare. More of them are a second level, which the
-    # MAD alone would not see.
-    rare = max(1, len(levels) // 8)
-    kept = offsets[:-rare] + [x for x in offsets[-rare:] if abs(x) <= OUTLIER * rough]
-    return deviation(kept) if len(kept) >= 3 else rough
-
-
 def deviation(offsets: Sequence[float]) -> float:
-    # Benchmark noise is lopsided, and it is the slow side that raises alarms.
+    """Return a standard deviation in which slow runs weigh more, since they raise the alarms."""
     slow_side = 2 * sum(x * x for x in offsets if x < 0)
     both_sides = sum(x * x for x in offsets)
     return math.sqrt(max(both_sides, (slow_side + both_sides) / 2) / (len(offsets) - 1))
@@ -76,7 +70,7 @@ def _drops(levels: Sequence[float], reference: "Reference", depth: float) -> lis
     centre, drops = reference.level.centre, list[float]()
     for part in reference.parts:
         if part.start >= reference.level.start or (
-            part.runs >= LASTING_RUNS and centre - part.centre <= depth / 3
+            part.runs >= LASTING_RUNS and centre - part.centre <= _LEFT * depth
         ):
             break
         drops += [part.centre - x for x in levels[part.start : part.end]]
@@ -84,13 +78,13 @@ def _drops(levels: Sequence[float], reference: "Reference", depth: float) -> lis
 
 
 def _is_alike(drop: float, depth: float) -> bool:
-    return 0.7 * depth <= drop <= 1.5 * depth
+    return ALIKE_FROM * depth <= drop <= ALIKE_TO * depth
 
 
 def _falls(drops: Sequence[float], depth: float) -> list[list[float]]:
-    """Runs in a row that were down, and were followed by one that was back."""
-    spells = [list(runs) for _, runs in groupby(drops, lambda drop: drop > depth / 3)]
-    return [runs for runs in spells[:-1] if runs[0] > depth / 3]
+    """Return the drops of each spell of runs that left the reference and came back to it."""
+    spells = [list(runs) for _, runs in groupby(drops, lambda drop: drop > _LEFT * depth)]
+    return [runs for runs in spells[:-1] if runs[0] > _LEFT * depth]
 
 
 def _has_spiked(drops: Sequence[float], depth: float) -> bool:
@@ -102,11 +96,11 @@ def _onset(reference: "Reference", depth: float, down_for: int, runs: int) -> tu
     """Whether an older loss came in one step or slowly, and where it began."""
     centre = reference.level.centre
     later = [part for part in reference.parts if part.start >= reference.level.end]
-    low = list(takewhile(lambda part: centre - part.centre > depth / 4, reversed(later)))[::-1]
+    low = [*takewhile(lambda part: centre - part.centre > _ONSET * depth, reversed(later))][::-1]
     if not low:
         return "lasting", runs + 1 - max(down_for, LASTING_RUNS)
     landed = next((part for part in low if part.runs >= LASTING_RUNS), low[-1])
-    is_step = landed.start - low[0].start <= 1 and centre - landed.centre >= 0.7 * depth
+    is_step = landed.start - low[0].start <= 1 and centre - landed.centre >= ALIKE_FROM * depth
     return "lasting" if is_step else "drift", low[0].start
 
 
@@ -117,9 +111,9 @@ def assess(
     lower_is_better: bool = False,
     spikes: Sequence[float] | None = (),
 ) -> Assessment:
-    """`history` is oldest first, and holds only results that belong in a baseline.
+    """Judge `value` against `history`, the results that belong in a baseline, oldest first.
 
-    `spikes` are failed results that soon went away. None says that this loss cannot be a spike.
+    `spikes` are failed results that soon went away, or None if a failure still stands.
     """
     from rlperf_core.analysis.reference import find_reference
 
@@ -144,27 +138,28 @@ def assess(
         level=range(level.start, level.end),
         hidden=hidden if (hidden := loss_of(noise * bar)) > (limits.chosen or 1) else None,
     )
-    if found.loss < 0.8 * min(limits.lasting, limits.warn):
+    if found.loss < _WORTH_A_LOOK * min(limits.lasting, limits.warn):
         is_gain = found.margin >= 0 and found.loss <= -limits.warn
         return replace(found, verdict="improved") if is_gain else found
 
     all_drops = _drops(earlier, reference, depth)
     drops = [*all_drops[-_DIPS_WITHIN:], depth]
-    down_for = len(list(takewhile(lambda drop: drop >= depth / 2, reversed(drops))))
+    down_for = len(list(takewhile(lambda drop: drop >= STILL_DOWN * depth, reversed(drops))))
     # Where such dips are common, several in a row are too.
     dips = [sum(_is_alike(drop, depth) for drop in fall) for fall in _falls(drops[:-1], depth)]
     share = sum(dips) / len(drops)
     is_usual = sum(map(bool, dips)) >= 2 and share**down_for > _FALSE_ALARMS_PER_METRIC
 
     def margins_over_runs() -> Iterator[float]:
-        """Runs in a row share their weather, so they are worth less than independent ones."""
+        """Yield the margins of the last three runs, and of those since the reference ended."""
         last = drops[-LASTING_RUNS:]
         # Every run must be down: one outlier can carry a mean.
-        if len(history) >= LASTING_RUNS + 2 and min(last) >= max(last) / 8:
-            yield margin(fmean(last), 0.7) if loss_of(fmean(last)) >= limits.lasting else -1
+        if len(history) >= LASTING_RUNS + 2 and min(last) >= _EVEN * max(last):
+            drop = fmean(last)
+            yield margin(drop, _NOISE_OF_LASTING) if loss_of(drop) >= limits.lasting else -1
         if (runs := min(_LONG_RUNS, len(history) + 1 - level.end)) > LASTING_RUNS + 1:
             drop = median(drops[-runs:])
-            shrink = 1.6 * math.sqrt(1 / runs + 1 / level.runs)
+            shrink = _LONG_WIDENING * math.sqrt(1 / runs + 1 / level.runs)
             yield margin(drop, shrink) if loss_of(drop) >= limits.warn else -1
 
     is_sudden = found.margin >= 0 and found.loss >= limits.warn

@@ -14,7 +14,8 @@ from rlperf_core.analysis.detector import MAD_TO_SIGMA
 Values = NDArray[np.float64]
 
 HELD = 3  # Runs that a level must last.
-_SIGMAS = 6.0
+_SIGMAS = 6.0  # Standard errors between two stretches that make them two levels.
+_PULLED_TO = 2  # Deviations from the median of five neighbours that a spike is cut down to.
 _WANDERS_FROM = 16  # Runs. In fewer, one step would reach too many of the differences.
 _FINEST = 0.002  # Of the noise that steps are told from. Some histories repeat exactly.
 
@@ -30,7 +31,7 @@ class Stretch(NamedTuple):
 
 
 def middle(values: Values) -> float:
-    """numpy's own median takes ten times as long on a few values."""
+    """Return the median. numpy's own takes ten times as long on a few values."""
     ordered = np.sort(values)
     return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
@@ -47,14 +48,14 @@ def jitter(values: Values) -> float:
 
 
 def _without_spikes(values: Values, noise: float) -> Values:
-    """Outliers are pulled in, and the rest keep their own noise."""
+    """Return the values with outliers pulled in towards their neighbours."""
     padded = np.concatenate([values[2:0:-1], values, values[-2:-4:-1]])
     usual = np.sort(sliding_window_view(padded, 5))[:, 2]
-    return np.clip(values, usual - 2 * noise, usual + 2 * noise)
+    return np.clip(values, usual - _PULLED_TO * noise, usual + _PULLED_TO * noise)
 
 
 def stretches(history: Sequence[float] | Values, least_noise: float = 0.0) -> list[Stretch]:
-    """By binary segmentation. One that is shorter than HELD is a way between levels."""
+    """Cut a history at its steps, by binary segmentation. A part under HELD runs is no level."""
     values = np.asarray(history, dtype=np.float64)
     cuts, noise = [0, len(values)], max(jitter(values), least_noise, _FINEST)
     spans = [(0, len(values))] if len(values) > HELD else []

@@ -7,15 +7,8 @@ from itertools import groupby
 
 import numpy as np
 
-from rlperf_core.analysis.detector import MAD_TO_SIGMA, OUTLIER, deviation
-from rlperf_core.analysis.levels import (
-    HELD,
-    Stretch,
-    Values,
-    jitter,
-    middle,
-    stretches,
-)
+from rlperf_core.analysis.detector import ALIKE_TO, MAD_TO_SIGMA, STILL_DOWN, deviation
+from rlperf_core.analysis.levels import HELD, Stretch, Values, jitter, middle, stretches
 
 WINDOW = 30  # The runs that noise is read from.
 # Chosen on every other series in name order, as benchmarks/detector.py splits them.
@@ -23,6 +16,9 @@ _QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.9, 6.0, 0.025, 0.035
 _TRUSTED_AFTER = 12  # Runs after which the assumed noise no longer counts.
 _SLIDE = 6  # Runs that noise puts in falling order once in 720 times.
 _RETURNS, _TIME_AWAY, _RETURNS_WITHIN = 2, 0.2, 100
+_OUTLIER = 6.5  # Scaled median absolute deviations, beyond which a run is a spike and no noise.
+_WIDENING, _WIDENING_FADES = 6, 1.7  # Spread counts 1.9 times from 3 runs, and 1.1 times from 11.
+_LUCK = 2  # Standard errors that a level is marked down by when the best is chosen.
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ def find_reference(history: Sequence[float], value: float, assumed: float) -> Re
     # From within the reference and the levels before it, so that a loss cannot hide itself.
     within = np.concatenate([values[a:b] - centre for a, b, centre in so_far])[-WINDOW:]
     # Few runs can agree by luck, so their spread is widened, and the assumed noise is a floor.
-    widening = 1 + 6 / len(within) ** 1.7
+    widening = 1 + _WIDENING / len(within) ** _WIDENING_FADES
     spread, typical = _spread(within), MAD_TO_SIGMA * middle(np.abs(within))
     if len(within) >= HELD and (np.diff(within) < 0).all():  # A slide, and not noise.
         spread = typical = jitter(within)
@@ -62,7 +58,7 @@ def find_reference(history: Sequence[float], value: float, assumed: float) -> Re
 
 
 def _before_the_fall(values: Values, level: Stretch) -> Stretch:
-    """Last runs that are each a new low may be the first of a loss."""
+    """Return the level without last runs that are each a new low: they may begin a loss."""
     start, end = level.start, level.end
     while end - start > HELD and values[end - 1] < values[start : end - 1].min():
         end -= 1
@@ -70,13 +66,13 @@ def _before_the_fall(values: Values, level: Stretch) -> Stretch:
 
 
 def _start(values: Values) -> Stretch:
-    """For a history that has never held still."""
+    """Return the first runs, which are the reference of a history that has never held still."""
     return Stretch(0, len(first := values[:HELD]), middle(first))
 
 
 def _best(held: list[Stretch], value: float, noise: float) -> Stretch:
-    """A short level may be luck, so it has to lead by more."""
-    ranked = sorted(held, key=lambda level: 2 * noise / math.sqrt(level.runs) - level.centre)
+    """Return the highest level that the history does not keep leaving for about `value`."""
+    ranked = sorted(held, key=lambda level: _LUCK * noise / math.sqrt(level.runs) - level.centre)
     return next((level for level in ranked if not _alternates(held, level, value)), ranked[-1])
 
 
@@ -89,8 +85,8 @@ def _alternates(held: list[Stretch], level: Stretch, value: float) -> bool:
     visits = [
         (is_up, sum(part.runs for part in parts))
         for is_up, parts in groupby(
-            (part for part in lately if level.centre - part.centre <= 1.5 * depth),
-            key=lambda part: level.centre - part.centre < depth / 2,
+            (part for part in lately if level.centre - part.centre <= ALIKE_TO * depth),
+            key=lambda part: level.centre - part.centre < STILL_DOWN * depth,
         )
     ]
     ups = [at for at, (is_up, _) in enumerate(visits) if is_up]
@@ -102,5 +98,5 @@ def _alternates(held: list[Stretch], level: Stretch, value: float) -> bool:
 def _spread(offsets: Values) -> float:
     """A standard deviation that spikes do not inflate."""
     rough = MAD_TO_SIGMA * middle(np.abs(offsets))
-    kept = offsets[np.abs(offsets) <= OUTLIER * rough]
+    kept = offsets[np.abs(offsets) <= _OUTLIER * rough]
     return deviation(kept.tolist()) if len(kept) >= HELD else rough

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rlperf_core.errors import UsageError
+from rlperf_core.errors import RlperfError, UsageError
 
 # Left to choose among all encodings, the detector misreads Windows-1252.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
@@ -28,6 +28,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def store(path: Path, text: str) -> None:
+    """Write atomically, and report a failure as an error for the user."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text)
+    except OSError as error:
+        raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def too_deep(source: object) -> UsageError:

@@ -98,7 +98,7 @@ class Numbering:
         return run.model_copy(update=renumbered)
 
     def record(self, run: Record) -> Record:
-        """For comparing: its GPUs and the names of its figures. The rest is as it was."""
+        """Return the record with its GPUs and its figures' names renumbered, for comparing."""
         if self.changes_nothing:
             return run
         run = run.model_copy(deep=True)

@@ -61,7 +61,7 @@ class Case:
 
 
 def hands_on(hardware: Hardware, action: str) -> str:
-    """Advice that takes a screwdriver is of no use to a guest."""
+    """Adapt advice that needs the machine opened, which a guest or a tenant cannot follow."""
     if hardware.is_guest:
         return TELL_THE_PROVIDER
     return f"{action} If the machine is rented, send the host this report."
@@ -82,9 +82,8 @@ def is_contended(conditions: Conditions, cpus: int) -> bool:
     """Whether others took CPU time that the benchmark wanted, rather than just using idle CPUs."""
     others, own = conditions.other_cpus or 0, conditions.own_cpus or 0
     waited = conditions.waiting is None or conditions.waiting >= 0.1
-    return (others >= 0.4 and waited and own + others >= 0.8 * cpus) or (
-        conditions.steal or 0
-    ) >= 0.15
+    is_crowded = others >= 0.4 and waited and own + others >= 0.8 * cpus
+    return is_crowded or (conditions.steal or 0) >= 0.15
 
 
 def common(case: Case) -> Iterator[Suspicion]:
@@ -99,13 +98,10 @@ def other_gpu_user(case: Case) -> Iterator[Suspicion]:
     if traffic >= 1:
         seen.append(f"its link carried {traffic:.1f} GB/s before the benchmark began")
     if seen:
-        yield Suspicion(
-            0.9 if traffic >= 1 or not case.then.gpu_others else 0.4,
-            "gpu_process",
-            "another process on the GPU or its bus",
-            "; ".join(seen),
-            "Find it with nvidia-smi, and run again once it has ended.",
-        )
+        strength = 0.9 if traffic >= 1 or not case.then.gpu_others else 0.4
+        title = "another process on the GPU or its bus"
+        action = "Find it with nvidia-smi, and run again once it has ended."
+        yield Suspicion(strength, "gpu_process", title, "; ".join(seen), action)
 
 
 def host_memory(evidence: str) -> Suspicion:
@@ -192,13 +188,9 @@ def changed(case: Case) -> Iterator[Suspicion]:
         return not change.benchmark and (change.topic is None or change.topic in topics)
 
     if relevant := [str(change) for change in case.judgement.changes if matters(change)]:
-        yield Suspicion(
-            0.55,
-            "change",
-            "a change since the last good run",
-            listing(relevant, 6),
-            "Undo it to see whether the rate returns, or keep it with `rlperf baseline accept`.",
-        )
+        title = "a change since the last good run"
+        undo = "Undo it to see whether the rate returns, or keep it with `rlperf baseline accept`."
+        yield Suspicion(0.55, "change", title, listing(relevant, 6), undo)
 
 
 def workload_changed(case: Case) -> Iterator[Suspicion]:
@@ -218,7 +210,7 @@ def workload_changed(case: Case) -> Iterator[Suspicion]:
 
 
 def ranked(suspicions: Sequence[Suspicion]) -> list[Cause]:
-    """The strongest of each kind, the likeliest first."""
+    """Return the strongest suspicion of each kind as a cause, the likeliest first."""
     strongest: dict[str, Suspicion] = {}
     for suspicion in sorted(suspicions, key=lambda each: -each.strength):
         strongest.setdefault(suspicion.kind, suspicion)

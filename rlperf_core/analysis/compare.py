@@ -17,7 +17,8 @@ from rlperf_core.errors import UsageError
 from rlperf_core.records.run import DIP, Metric, MetricVerdict, Record
 
 OTHER_HARDWARE, OTHER_METHOD = "other hardware", "not comparable: other method or settings"
-_KEPT = {"value", "unit", "family", "labels", "low", "high", "lower_is_better", "suspect"}
+_MEASURED = {"value", "unit", "low", "high", "lower_is_better"}
+_KEPT = {*_MEASURED, "family", "labels", "suspect"}
 
 
 class Column(BaseModel):
@@ -46,16 +47,15 @@ class Comparison(BaseModel):
             )
             lines += [f"  {name}: {impact(metric)}" for name, metric in list(moved.items())[:5]]
             lines += ["  …"] * (len(moved) > 5)
-        differs = (
-            [f"They differ in {listing(list(self.differences), 6)}."] if self.differences else []
-        )
-        return "\n".join(lines + differs)
+        if self.differences:
+            lines.append(f"They differ in {listing(list(self.differences), 6)}.")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
 
 def impact(metric: Metric) -> str:
-    """A change in the words of a report."""
+    """Say how the metric changed, in the words of a report."""
     loss = rate_loss(metric)
     if metric.baseline == 0 and metric.verdict:
         return {"fail": "worse", "warn": "worse", "improved": "better"}.get(metric.verdict, "")
@@ -109,7 +109,7 @@ def _links(record: Record) -> dict[str, str]:
 
 
 def _step_rates(run: Figures, column: Column) -> dict[str, float]:
-    """Each workload at its best, or where no family names one, every figure in steps a second."""
+    """Return each workload's best rate or, if no family names one, every figure in steps/s."""
     rates = {k: v for family, _ in run.by_family() for k, v in family.step_rates(run).items() if v}
     plain = (f for f in run.judged if f.is_sound and f.measurement.unit == "steps/s")
     unlike = {name for name, metric in column.metrics.items() if metric.note == OTHER_METHOD}
@@ -124,11 +124,7 @@ def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
         metrics[figure.name] = metric = _against(figure, theirs, policy)
         for suffix in figure.family.details:
             if detail := figure.extra(suffix):
-                shown = metric.model_copy(
-                    update=detail.model_dump(
-                        include={"value", "unit", "low", "high", "lower_is_better"}
-                    )
-                )
+                shown = metric.model_copy(update=detail.model_dump(include=_MEASURED))
                 shown.named = record.metrics[f"{figure.name}.{suffix}"].named
                 before = theirs.extra(suffix) if theirs and metric.baseline else None
                 shown.baseline = before.value if before else None
@@ -193,17 +189,11 @@ def _as_the_runs_say(found: Assessment, ours: Metric, theirs: Metric) -> Assessm
     if (loss := rate_loss(ours)) is not None and ours.verdict:
         is_its_baseline = abs(found.loss - loss) <= max(abs(loss) / 3, ours.noise or 0)
         if ours.rule and found.loss >= loss / 2:
-            return replace(
-                found,
-                verdict=ours.verdict if is_its_baseline else _at_least_warn(found),
-                rule=ours.rule,
-            )
+            at_least: MetricVerdict = "fail" if found.verdict == "fail" else "warn"
+            verdict = ours.verdict if is_its_baseline else at_least
+            return replace(found, verdict=verdict, rule=ours.rule)
         if is_its_baseline and ours.verdict in ("ok", "improved") and not theirs.rule:
             return replace(found, verdict=ours.verdict, rule=None)
     if theirs.rule and -found.loss >= (rate_loss(theirs) or math.inf) / 2:
         return replace(found, verdict="improved")
     return found
-
-
-def _at_least_warn(found: Assessment) -> MetricVerdict:
-    return "fail" if found.verdict == "fail" else "warn"

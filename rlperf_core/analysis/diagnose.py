@@ -17,7 +17,7 @@ _ON_CPUS = ("cpu_steal", "cpu_contention", "cpu_quota")
 
 
 def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgement:
-    """With the causes of every finding ranked. `good` is the last run without these troubles."""
+    """Add ranked causes to every finding. `good` is the last run without these troubles."""
     record = run.record
     if good:
         changes = changes_since(good, record.hardware, record.software)

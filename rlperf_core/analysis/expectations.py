@@ -1,7 +1,7 @@
 """A rental listing's claims, beside what was measured."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
@@ -54,10 +54,9 @@ def claims(run: Figures, expect: Expect) -> Iterator[Claim]:
         if not all(agree) and (sizes := sorted({gpu.vram_gb for gpu in gpus if gpu.vram_gb})):
             found += f" with {number(sizes[0])} GB"
         verdict: Verdict = "ok" if gpus and all(agree) else "short"
-        known = len(agree) == len(gpus) or verdict == "short"
-        yield Claim(
-            "GPU model", expect.gpu, found, verdict if known else "not measured", "the same model"
-        )
+        if verdict == "ok" and len(agree) < len(gpus):
+            verdict = "not measured"
+        yield Claim("GPU model", expect.gpu, found, verdict, "the same model")
     vram = min((gpu.vram_gb for gpu in gpus if gpu.vram_gb), default=None if gpus else 0)
     facts = (
         ("GPUs", expect.gpus, len(gpus), "", 1.0),
@@ -79,22 +78,16 @@ def claims(run: Figures, expect: Expect) -> Iterator[Claim]:
         if claimed := getattr(expect, key):
             best = {f.name: _best(f) * scale for f in run.judged if f.family.claim(f) == key}
             short = tuple(name for name, value in best.items() if value < share * claimed)
-            yield _claim(what, claimed, min(best.values(), default=None), unit, share, short)
+            claim = _claim(what, claimed, min(best.values(), default=None), unit, share)
+            yield replace(claim, metrics=short)
 
 
-def _claim(
-    what: str,
-    claimed: float,
-    measured: float | None,
-    unit: str,
-    share: float,
-    metrics: tuple[str, ...] = (),
-) -> Claim:
+def _claim(what: str, claimed: float, measured: float | None, unit: str, share: float) -> Claim:
     rule, promised = f"at least {share:.0%} of the claim", f"{claimed:g}{unit}"
     if measured is None:
         return Claim(what, promised, "–", "not measured", rule)
     short = measured < share * claimed
-    return Claim(what, promised, number(measured) + unit, "short" if short else "ok", rule, metrics)
+    return Claim(what, promised, number(measured) + unit, "short" if short else "ok", rule)
 
 
 def shortfalls(run: Figures, expect: Expect) -> Iterator[Finding]:

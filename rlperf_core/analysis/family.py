@@ -55,6 +55,7 @@ class Family:
     loads_card: bool = False  # It keeps every SM busy, so a sound card runs at its full clock.
     needs_cpu: bool = True  # Otherwise busy CPUs are an unlikely cause, and a quota none.
     shares_the_host: bool = False  # In a virtual machine, even a deep dip may be a neighbour.
+    slowed_by: Collection[str] = tuple(causes.TOPICS)  # The topics in which a change can slow it.
     details: tuple[str, ...] = ()  # Suffixes of the extras that `rlperf compare` shows too.
 
     def reporter(self) -> "Family":
@@ -93,8 +94,8 @@ class Family:
         return causes.common(case)
 
     def topics(self, figure: "Figure") -> Collection[str]:
-        """Those of causes.TOPICS in which a change can slow it."""
-        return causes.TOPICS.keys()
+        """The topics in which a change can slow this figure, where that depends on its labels."""
+        return self.slowed_by
 
     def advice(self, run: "Figures", generation: tuple[int, int]) -> Iterable[Advice]:
         """`generation` is the individuals and steps of the user's population."""

@@ -47,17 +47,17 @@ class Figure:
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        """Of the GPUs that it was measured on."""
+        """The numbers of the GPUs that it was measured on."""
         return self.result.gpus_of(self.measurement)
 
     @property
     def gpu(self) -> Gpu | None:
-        """None unless it was measured on exactly one."""
+        """The GPU that it was measured on, or None if there were several or none."""
         return self.hardware.gpu(self.numbers[0]) if len(self.numbers) == 1 else None
 
     @property
     def is_main(self) -> bool:
-        """Rather than a detail of another figure."""
+        """Whether it stands by itself, and is not a detail of another figure."""
         stated = self.measurement.family and PART not in self.labels
         return bool(stated or self.judged or self.measurement.stopped)
 
@@ -68,7 +68,7 @@ class Figure:
 
     @property
     def entry(self) -> Entry:
-        """What says which earlier results it compares with."""
+        """Its entry in a summary, which decides the earlier results that it compares with."""
         metric = Metric.of(self.name, self.measurement, self.result.name)
         return Entry.of(self.name, metric, self.measurement, self.result, self.hardware)
 

@@ -47,7 +47,7 @@ class Policy:
         return overridden(figure.family.thresholds(figure.labels), figure.name, self.overrides)
 
     def thresholds_of(self, metric: str, entry: Entry, noise: float | None = None) -> Thresholds:
-        """For a stored figure. `noise` replaces what its family states."""
+        """Return a stored figure's thresholds. `noise` replaces what its family states."""
         family, labels = self.identify(metric, entry.family, entry.labels, "custom")
         usual = family.thresholds(labels)
         return overridden(replace(usual, noise=noise or usual.noise), metric, self.overrides)
@@ -177,7 +177,7 @@ def _on_our_changes(
 
 
 def _assess(figure: Figure, history: History, policy: Policy) -> tuple[Assessment, bool]:
-    """Also whether the baseline is borrowed."""
+    """Return the figure's assessment, and whether its baseline is another machine's."""
     limits, stated = policy.thresholds(figure), figure.measurement
     if stated.low is not None and stated.high is not None and stated.value:
         own_noise = (stated.high - stated.low) / 4 / abs(stated.value)

@@ -58,7 +58,7 @@ def _is_normal(finding: Finding, record: Record, history: History, lost: Collect
 
 
 def _examinations(record: Record) -> list[Examination]:
-    """Those at the end of the run come first."""
+    """Yield the examinations of the cards, those at the end of the run first."""
     if not (checkup := record.health):
         return []
     end = [_with_announced(state, record) for state in checkup.end]

@@ -46,7 +46,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
-    """In running order. A pattern or parameter that fits nothing is an error."""
+    """Return a run's benchmarks in order. A pattern or parameter that fits none is an error."""
     offered = _offered(settings, hardware, settings.profile)
     known = [*offered, *_of_any_profile(settings, hardware)]
     everything = {benchmark.name for benchmark in known}

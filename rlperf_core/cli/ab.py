@@ -1,13 +1,15 @@
 """The ab command."""
 
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit, write
+from rlperf_core.document import Paragraph
+from rlperf_core.home import Home
 
 
 def ab(
@@ -26,9 +28,7 @@ def ab(
         str, Option(metavar="PERCENT", help="A smaller difference counts as the same.")
     ] = "3%",
     publish: Annotated[bool, Option(help="Send the record to MLflow.")] = True,
-    summary: Annotated[
-        Path | None, Option(metavar="PATH", help="Write Markdown for a CI job summary.")
-    ] = None,
+    summary: o.Summary = None,
     fail_on: o.FailOn = None,
     machine: o.Machine = None,
     reason: o.Reason = None,
@@ -38,12 +38,9 @@ def ab(
     json: o.Json = None,
 ) -> None:
     """Is B faster than A? Run two commands by turns until that is clear. `slower` exits 1."""
-    from rlperf_core.cli import output
     from rlperf_core.cli.inspecting import link_blocks
     from rlperf_core.config.loading import load_settings
     from rlperf_core.config.validation import validated
-    from rlperf_core.document import Paragraph
-    from rlperf_core.home import Home
     from rlperf_core.pipeline.ab import Question, compare_commands
     from rlperf_core.records.judgement import exit_code
     from rlperf_core.reports.files import job_summary, short_report
@@ -55,16 +52,15 @@ def ab(
     settings = load_settings(
         config, assignments or (), machine=machine, reason=reason, fail_on=fail_on
     )
-    output.check_writable(json, summary)
     place = Home.locate(home)
     with closing(TerminalProgress()) as progress:
         record, problem = compare_commands(question, settings, place, progress, publish)
         progress.note("")
     if summary:
-        output.write(summary, job_summary(record))
+        write(summary, job_summary(record))
     problems = [Paragraph(problem, "ERROR", "error")] if problem else []
     links = link_blocks(Records(place), record)
-    output.emit([*short_report(record), *problems, *links], json, record.ab)
+    emit([*short_report(record), *problems, *links], json, record.ab)
     was_interrupted = record.ab and record.ab.stopped == "interrupted"
     # The configuration's `fail_on` is for runs, where a warning is a loss.
     is_asked = fail_on or any(each.startswith("fail_on") for each in assignments or ())

@@ -7,6 +7,8 @@ import typer
 
 from rlperf_core.cli import options as o
 from rlperf_core.cli import table_options as t
+from rlperf_core.cli.output import emit
+from rlperf_core.document import Block, Bullets, Paragraph
 
 
 def check(
@@ -26,9 +28,7 @@ def check(
 ) -> None:
     """Judge the newest row of a table against the older ones."""
     from rlperf_core.analysis.wording import count
-    from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Block, Bullets, Paragraph
     from rlperf_core.exchange.tables.check import check_table
     from rlperf_core.exchange.tables.report import reading_blocks
     from rlperf_core.pipeline.plan import policy_of

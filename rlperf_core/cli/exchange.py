@@ -8,8 +8,11 @@ import typer
 
 from rlperf_core.cli import options as o
 from rlperf_core.cli import table_options as t
+from rlperf_core.cli.output import STDOUT, emit, writable, write
 from rlperf_core.cli.upkeep import say
+from rlperf_core.document import Block, Paragraph, Table
 from rlperf_core.errors import RlperfError, UsageError, suggest
+from rlperf_core.files import replacing
 from rlperf_core.home import Home
 
 _SHOWN = 20
@@ -41,9 +44,7 @@ def import_files(
     json: o.Json = None,
 ) -> None:
     """Bring results into the home and MLflow. Importing twice changes nothing."""
-    from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Block, Paragraph, Table
     from rlperf_core.exchange import importing
     from rlperf_core.exchange.tables.report import reading_blocks
     from rlperf_core.records.run import IMPORTED
@@ -53,7 +54,6 @@ def import_files(
 
     experiment = load_settings(config, machine=machine).experiment
     records = Records(Home.locate(home))
-    check_writable(json)
     hints = t.hints(lower, higher, ignore, by, newest, dates, transposed)
     arrivals = [each for file in files for each in importing.read(file, machine, records, hints)]
     records.home.prepare()
@@ -81,7 +81,7 @@ def import_files(
         blocks += [
             Paragraph(f"run {record.id}: {f.message}", "FAIL", "fail") for f in record.findings
         ]
-    more = f", and {updated:,} updated" * bool(updated)
+    more = f", and {updated:,} updated" if updated else ""
     emit([*blocks, Paragraph(f"{added:,} of {len(data):,} were new{more}.")], json, data)
     ids = [arrival.record.id for arrival in arrivals]
     # An earlier import of the same file may have been killed before it had published.
@@ -100,11 +100,7 @@ def export(
     ],
     kind: Annotated[
         str | None,
-        typer.Option(
-            "--format",
-            metavar="NAME",
-            help="csv, parquet or bundle. Default: by the file's ending.",
-        ),
+        typer.Option("--format", metavar="NAME", help="csv, parquet or bundle, whatever its name."),
     ] = None,
     references: Annotated[
         list[str] | None, typer.Option("--run", metavar="RUN", help="Only these runs. Repeats.")
@@ -120,23 +116,20 @@ def export(
 ) -> None:
     """Write runs as a table, or whole as a bundle to import elsewhere."""
     from rlperf_core.analysis.wording import count
-    from rlperf_core.cli import output
-    from rlperf_core.document import Paragraph
     from rlperf_core.exchange import exporting
-    from rlperf_core.files import replacing
     from rlperf_core.store.local import Records
 
-    asked = kind or ("csv" if file == output.STDOUT else file.suffix.lower().removeprefix("."))
-    if asked not in _FORMATS or (file == output.STDOUT and asked != "csv"):
+    asked = kind or ("csv" if file == STDOUT else file.suffix.lower().removeprefix("."))
+    if asked not in _FORMATS or (file == STDOUT and asked != "csv"):
         raise UsageError(f"Cannot export {file} as '{asked}'. {suggest(asked, _FORMATS)}")
-    output.check_writable(file, json)
+    writable(file)
     records = Records(Home.locate(home))
     wanted = {record.id for record in records.find_all(references or ())}
     rows = records.rows(machine, with_answers=_FORMATS[asked] == "bundle")
     runs = list(records.summaries_of(row for row in rows if not wanted or row.id in wanted))
     if not runs:
         raise UsageError(f"{records.home.root} has no such runs to export.")
-    is_a_stream = file == output.STDOUT or (file.exists() and not file.is_file())
+    is_a_stream = file == STDOUT or (file.exists() and not file.is_file())
     try:
         with nullcontext(file) if is_a_stream else replacing(file.resolve()) as draft:
             if _FORMATS[asked] == "bundle":
@@ -145,12 +138,9 @@ def export(
                 exporting.write_parquet(exporting.frame(records, runs, all_metrics), runs, draft)
             else:
                 table = exporting.frame(records, runs, all_metrics)
-                output.write(draft, exporting.as_csv(table, runs))
+                write(draft, exporting.as_csv(table, runs))
     except OSError as error:
         raise RlperfError(f"Cannot write {file}: {error.strerror or error}.") from error
-    if file != output.STDOUT:
-        output.emit(
-            [Paragraph(f"Wrote {count(len(runs), 'run')} to {file}.")],
-            json,
-            {"file": file, "runs": [run.id for run in runs]},
-        )
+    if file != STDOUT:
+        said = Paragraph(f"Wrote {count(len(runs), 'run')} to {file}.")
+        emit([said], json, {"file": file, "runs": [run.id for run in runs]})

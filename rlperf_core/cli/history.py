@@ -2,17 +2,19 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit
+from rlperf_core.document import Paragraph
 from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
 if TYPE_CHECKING:
     from rlperf_core.analysis.baseline import History
-    from rlperf_core.records.run import Record
+    from rlperf_core.records.run import DecisionKind
 
 baseline = typer.Typer(
     help="Show or move what this machine is compared with.", no_args_is_help=True
@@ -59,7 +61,6 @@ def history(
     """Show a metric's trend and its change points."""
     from rlperf_core.analysis.changes import differences
     from rlperf_core.analysis.trend import trend_of
-    from rlperf_core.cli.output import emit
     from rlperf_core.reports.history import trend_report
     from rlperf_core.store.local import Records
 
@@ -84,7 +85,6 @@ def show_baseline(
     json: o.Json = None,
 ) -> None:
     """Show each metric's baseline, and the decisions that moved it."""
-    from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.reports.history import baseline_report
@@ -100,36 +100,26 @@ def show_baseline(
     emit(baseline_report(name, levels, decisions), json, data)
 
 
-def _say_decided(record: "Record", json: Path | None) -> None:
-    from rlperf_core.cli.output import emit
-    from rlperf_core.document import Paragraph
-
-    decision = record.decisions[-1]
-    start = f"run {record.id}" if decision.kind == "accept" else "its next run"
-    said = [f"The baseline of {record.machine} now starts at {start}."]
-    faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
-    if decision.kind == "accept" and faults:
-        said[0] = said[0].removesuffix(".") + ", except for the figures of a faulty card."
-        said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
-    emit(map(Paragraph, said), json, {"run": record.id, **decision.model_dump()})
-
-
 def _decide(
     home: Home,
     config: Path | None,
     run: str,
-    kind: Literal["accept", "reset"],
+    kind: "DecisionKind",
     reason: str | None,
     json: Path | None,
 ) -> None:
-    from rlperf_core.cli.output import check_writable
     from rlperf_core.config.loading import load_settings
     from rlperf_core.store.deciding import deciding
     from rlperf_core.store.local import Records
 
-    check_writable(json)
     with deciding(Records(home), load_settings(config).experiment, run, kind, reason) as record:
-        _say_decided(record, json)
+        start = f"run {record.id}" if kind == "accept" else "its next run"
+        said = [f"The baseline of {record.machine} now starts at {start}."]
+        faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
+        if kind == "accept" and faults:
+            said[0] = said[0].removesuffix(".") + ", except for the figures of a faulty card."
+            said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
+        emit(map(Paragraph, said), json, {"run": record.id, **record.decisions[-1].model_dump()})
 
 
 @baseline.command()

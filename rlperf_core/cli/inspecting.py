@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit, write_report
+from rlperf_core.document import Block, Paragraph, Table
 from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
 if TYPE_CHECKING:
-    from rlperf_core.document import Block
     from rlperf_core.records.run import Record
     from rlperf_core.store.local import Records
 
 
-def link_blocks(records: "Records", record: "Record") -> "Iterator[Block]":
-    from rlperf_core.document import Paragraph
+def link_blocks(records: "Records", record: "Record") -> Iterator[Block]:
     from rlperf_core.store.local import HTML_REPORT
     from rlperf_core.store.mlflow import urls
 
@@ -47,35 +47,21 @@ def runs(
     json: o.Json = None,
 ) -> None:
     """List runs, newest first."""
-    from rlperf_core.cli.output import emit
-    from rlperf_core.document import Paragraph, Table
     from rlperf_core.store.local import Records
 
     records = Records(place := Home.locate(home))
     found = records.rows(machine, with_answers=True)[::-1]
     read = list(records.summaries_of(found if json else found[:limit]))
-    rows = [
-        (
-            r.id,
-            f"{r.started:%Y-%m-%d %H:%M}",
-            r.machine,
-            r.profile,
-            r.outcome + " (deleted)" * bool(r.tracking and r.tracking.deleted),
-            r.reason,
-        )
-        for r in read[:limit]
-    ]
-    blocks: list[Block] = [
-        Table(("Run", "Started (UTC)", "Machine", "Profile", "Verdict", "Reason"), rows)
-    ]
-    if len(found) > limit or not found:
-        blocks.append(
-            Paragraph(
-                f"{len(found) - limit:,} more; --limit shows them."
-                if found
-                else f"No runs in {place.root}."
-            )
-        )
+    rows = []
+    for r in read[:limit]:
+        outcome = r.outcome + (" (deleted)" if r.tracking and r.tracking.deleted else "")
+        rows.append((r.id, f"{r.started:%Y-%m-%d %H:%M}", r.machine, r.profile, outcome, r.reason))
+    header = ("Run", "Started (UTC)", "Machine", "Profile", "Verdict", "Reason")
+    blocks: list[Block] = [Table(header, rows)]
+    if not found:
+        blocks.append(Paragraph(f"No runs in {place.root}."))
+    elif len(found) > limit:
+        blocks.append(Paragraph(f"{len(found) - limit:,} more; --limit shows them."))
     fields = {"id", "machine", "reason", "verdict", "profile", "started", "finished", "tracking"}
     emit(blocks, json, [run.model_dump(include=fields) for run in read])
 
@@ -89,7 +75,6 @@ def show(
     json: o.Json = None,
 ) -> None:
     """Show one run."""
-    from rlperf_core.cli.output import emit
     from rlperf_core.reports.files import short_report
     from rlperf_core.reports.run_report import run_report, title_blocks
     from rlperf_core.store.local import Records
@@ -121,7 +106,6 @@ def compare(
 ) -> None:
     """Compare runs: each metric's change and impact, and what differs between them."""
     from rlperf_core.analysis import compare as analysis
-    from rlperf_core.cli import output
     from rlperf_core.config.loading import load_settings
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.reports.comparison import comparison_report
@@ -135,14 +119,13 @@ def compare(
         )
     if len(references) + len(names) < 2:
         raise UsageError("Give at least two runs, or one run and --published.")
-    output.check_writable(json, *report or ())
     records = Records(Home.locate(home))
     found = records.find_all(references)
     comparison = analysis.compare(found, policy_of(load_settings(config)), prices or ())
     others = [PUBLISHED[name] for name in names]
     for path in report or ():
-        output.write_report(path, comparison_report(found, comparison, others))
-    output.emit(comparison_report(found, comparison, others, full=False), json, comparison)
+        write_report(path, comparison_report(found, comparison, others))
+    emit(comparison_report(found, comparison, others, full=False), json, comparison)
 
 
 def ui(

@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import check_replaceable, emit
+from rlperf_core.document import Paragraph, Table
 from rlperf_core.errors import RlperfError, UsageError, suggest
+from rlperf_core.files import store
 from rlperf_core.home import Home
 
 
@@ -18,7 +21,6 @@ def hardware(
     json: o.Json = None,
 ) -> None:
     """Show what this machine has, and how much of it you may use."""
-    from rlperf_core.cli.output import emit
     from rlperf_core.hardware.discovery import discover
     from rlperf_core.reports.tables import hardware_tables
 
@@ -36,28 +38,23 @@ def health(
     json: o.Json = None,
 ) -> None:
     """Check each GPU's errors, links and slowdowns, with no load. The first line is the reason."""
-    from rlperf_core.cli import output
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Paragraph
     from rlperf_core.pipeline.health import check_health
     from rlperf_core.records.judgement import exit_code
     from rlperf_core.reports.health import health_report, reason_line
 
     settings = load_settings(config, fail_on=fail_on)
-    output.check_writable(json)
-    output.check_replaceable(prometheus)
+    check_replaceable(prometheus)
     found = check_health(Home.locate(home))
     first = Paragraph("", reason_line(found.verdict, found.reason), found.verdict)
     rest = health_report(found.findings, found.errors, found.notes, found.cards)
-    output.emit([first, *rest], json, found)
+    emit([first, *rest], json, found)
     code = exit_code(found.verdict, settings.fail_on)
     if prometheus:
-        from rlperf_core.reports import prometheus as textfile
+        from rlperf_core.reports.prometheus import of_health
 
         try:
-            textfile.write(
-                prometheus, textfile.of_health(found.verdict, found.findings, found.cards)
-            )
+            store(prometheus, of_health(found.verdict, found.findings, found.cards))
         except RlperfError as error:
             typer.echo(f"Error: {error}", err=True)
             code = code or error.exit_code
@@ -75,40 +72,23 @@ def list_benchmarks(
 ) -> None:
     """List the benchmarks that a run would have. --json has their parameters."""
     from rlperf_core.benchmarks.selection import select
-    from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Table
     from rlperf_core.hardware.discovery import discover
 
     settings = load_settings(config, assignments or (), profile=profile, only=only, skip=skip)
     chosen = select(settings, discover(Home.locate(home).root))
+    rows = [(b.name, b.unit, b.summary()) for b in chosen]
     data = [
-        {
-            "name": b.name,
-            "stage": b.stage,
-            "unit": b.unit,
-            "summary": b.summary(),
-            "parameters": b.parameters(),
-        }
+        b.model_dump(include={"name", "stage", "unit"})
+        | {"summary": b.summary(), "parameters": b.parameters()}
         for b in chosen
     ]
-    emit(
-        [
-            Table(
-                ("Benchmark", "Unit", "What it measures"),
-                [(b.name, b.unit, b.summary()) for b in chosen],
-            )
-        ],
-        json,
-        data,
-    )
+    emit([Table(("Benchmark", "Unit", "What it measures"), rows)], json, data)
 
 
 def doctor(config: o.Config = None, home: o.HomeOption = None, json: o.Json = None) -> None:
     """Say what cannot run here, and how to mend it."""
-    from rlperf_core.cli.output import emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Table
     from rlperf_core.pipeline.doctor import examine
 
     checks = list(examine(load_settings(config, profile="full"), Home.locate(home)))

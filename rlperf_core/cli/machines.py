@@ -4,21 +4,18 @@ import time
 from collections import defaultdict
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit, write_report
+from rlperf_core.document import Block, Heading, Paragraph
 from rlperf_core.home import Home
 
 
 def machines(
-    report: o.Report = None,
-    config: o.Config = None,
-    home: o.HomeOption = None,
-    json: o.Json = None,
+    report: o.Report = None, config: o.Config = None, home: o.HomeOption = None, json: o.Json = None
 ) -> None:
     """Show each machine's verdict, what is wrong with it and since when, and the silent ones."""
     from rlperf_core.analysis.fleet import mark_outliers
     from rlperf_core.analysis.standing import standing
-    from rlperf_core.cli import output
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Block, Heading, Paragraph
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.records.run import now
     from rlperf_core.reports.fleet import machines_report
@@ -26,7 +23,6 @@ def machines(
     from rlperf_core.store.mlflow import tracking
 
     settings, records, problem = load_settings(config), Records(Home.locate(home)), None
-    output.check_writable(json, *report or ())
     if tracking.uri_label(records.home) != tracking.HOME_URI:
         records.home.prepare()
         try:
@@ -44,6 +40,6 @@ def machines(
     blocks += machines_report(found) if found else [Paragraph(f"No runs in {records.home.root}.")]
     for path in report or ():
         title = Heading(f"rlperf: machines at {now():%Y-%m-%d %H:%M} UTC", 1)
-        output.write_report(path, [title, *blocks])
+        write_report(path, [title, *blocks])
     data = [one.model_dump(exclude={"metrics", "noise"}) for one in found]
-    output.emit(blocks, json, {"machines": data, "problem": problem})
+    emit(blocks, json, {"machines": data, "problem": problem})

@@ -1,18 +1,28 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from rlperf_core.cli.output import writable
+
+
+def _output(flag: str, what: str) -> Any:
+    """A file to write. It is checked before the work, so that a typing error costs no run."""
+    return Option(flag, metavar="PATH", help=what, callback=writable)
+
 
 HomeOption = Annotated[
     Path | None,
     Option("--home", metavar="DIR", help="Where state lives. Default: RLPERF_HOME, else ./mlruns."),
 ]
 Json = Annotated[
-    Path | None,
-    Option("--json", metavar="PATH", help="Also write the result as JSON; - is standard output."),
+    Path | None, _output("--json", "Also write the result as JSON; - is standard output.")
 ]
+Junit = Annotated[Path | None, _output("--junit", "Write JUnit XML.")]
+Summary = Annotated[Path | None, _output("--summary", "Write Markdown for a CI job summary.")]
+Report = Annotated[list[Path] | None, _output("--report", "Write a report: .html or .md. Repeats.")]
 Config = Annotated[
     Path | None,
     Option("--config", metavar="FILE", help="Default: RLPERF_CONFIG, else ./rlperf.toml."),
@@ -43,13 +53,8 @@ Machine = Annotated[
 Reason = Annotated[
     str | None, Option("--reason", metavar="TEXT", help="Why; it is stored with the result.")
 ]
-Report = Annotated[
-    list[Path] | None,
-    Option("--report", metavar="PATH", help="Write a report: .html or .md. Repeats."),
-]
 Prometheus = Annotated[
-    Path | None,
-    Option("--prometheus", metavar="PATH", help="Write a textfile for node_exporter."),
+    Path | None, Option("--prometheus", metavar="PATH", help="Write a textfile for node_exporter.")
 ]
 RunId = Annotated[
     str,

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from pydantic_core import to_json
-
 from rlperf_core.document import Block
 from rlperf_core.errors import RlperfError, UsageError
 
 STDOUT = Path("-")
+Paths = list[Path] | Path | None
 
 
-def check_writable(*paths: Path | None) -> None:
-    """Before the work, so that a typing error does not cost a run."""
-    for path in paths:
+def writable(given: Paths) -> Paths:
+    """The same path or paths, if each can be written."""
+    for path in given if isinstance(given, list) else [given]:
         if path and path != STDOUT:
             allowed = os.access(path if path.exists() else path.absolute().parent, os.W_OK)
             if path.is_dir() or not allowed:
                 raise UsageError(f"Cannot write {path}. Give a file in a folder that exists.")
+    return given
 
 
 def check_replaceable(path: Path | None) -> None:
@@ -32,7 +32,7 @@ def check_replaceable(path: Path | None) -> None:
 
 
 def write(path: Path, text: str) -> None:
-    check_writable(path)
+    writable(path)
     try:
         if path == STDOUT:
             sys.stdout.flush()
@@ -55,6 +55,8 @@ def write_report(path: Path, blocks: Sequence[Block]) -> None:
 
 def emit(blocks: Iterable[Block], json: Path | None = None, data: object = None) -> None:
     """With JSON on standard output, the text for people goes to standard error."""
+    from pydantic_core import to_json
+
     from rlperf_core.reports.terminal import make_console, show
 
     if json:

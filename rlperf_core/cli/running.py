@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import check_replaceable, emit, write
+from rlperf_core.document import Paragraph
+from rlperf_core.home import Home
 
 
 def _command(orchestrated: bool, description: str) -> Callable[..., None]:
@@ -37,19 +39,14 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         resume: Annotated[
             bool, typer.Option("--resume", help="Complete the latest run, if it was interrupted.")
         ] = False,
-        junit: Annotated[Path | None, typer.Option(metavar="PATH", help="Write JUnit XML.")] = None,
-        summary: Annotated[
-            Path | None, typer.Option(metavar="PATH", help="Write Markdown for a CI job summary.")
-        ] = None,
+        junit: o.Junit = None,
+        summary: o.Summary = None,
         prometheus: o.Prometheus = None,
         home: o.HomeOption = None,
         json: o.Json = None,
     ) -> None:
-        from rlperf_core.cli import output
         from rlperf_core.cli.inspecting import link_blocks
         from rlperf_core.config.loading import load_settings
-        from rlperf_core.document import Paragraph
-        from rlperf_core.home import Home
         from rlperf_core.launching.launch import orchestrate
         from rlperf_core.pipeline.order import carry_out
         from rlperf_core.pipeline.runner import Direct
@@ -57,22 +54,11 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         from rlperf_core.reports.files import short_report
         from rlperf_core.reports.terminal import TerminalProgress
 
-        chosen = {
-            "profile": profile,
-            "only": only,
-            "skip": skip,
-            "machine": machine,
-            "reason": reason,
-            "fail_on": fail_on,
-            "prometheus": prometheus and str(prometheus.absolute()),
-        }
-        settings = load_settings(
-            config, assignments or (), **chosen, fail_fast=fail_fast, budget=budget, price=price
-        )
-        output.check_writable(json, junit, summary)
-        output.check_replaceable(
-            settings.resolve(settings.prometheus) if settings.prometheus else None
-        )
+        chosen = {"profile": profile, "only": only, "skip": skip, "budget": budget, "price": price}
+        chosen |= {"machine": machine, "reason": reason, "fail_on": fail_on, "fail_fast": fail_fast}
+        textfile = prometheus and str(prometheus.absolute())
+        settings = load_settings(config, assignments or (), **chosen, prometheus=textfile)
+        check_replaceable(settings.resolve(settings.prometheus) if settings.prometheus else None)
         with (
             closing(TerminalProgress()) as progress,
             open_run(settings, Home.locate(home), progress, resume, publish=orchestrated) as run,
@@ -82,18 +68,12 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
             else:
                 carry_out(run, Direct())
             progress.note("")
+        record, records = run.record, run.services.records
         for path, name in ((junit, "junit.xml"), (summary, "summary.md")):
             if path:
-                output.write(
-                    path,
-                    (run.services.records.folder(run.record.id) / name).read_text(encoding="utf-8"),
-                )
+                write(path, (records.folder(record.id) / name).read_text(encoding="utf-8"))
         problems = [Paragraph(problem, "ERROR", "error") for problem in run.services.problems]
-        output.emit(
-            [*short_report(run.record), *problems, *link_blocks(run.services.records, run.record)],
-            json,
-            run.record,
-        )
+        emit([*short_report(record), *problems, *link_blocks(records, record)], json, record)
         raise typer.Exit(run.exit_code)
 
     command.__doc__ = description

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit
+from rlperf_core.document import Paragraph
 from rlperf_core.errors import RlperfError
 from rlperf_core.home import Home
 
@@ -66,13 +68,10 @@ def trigger(
     json: o.Json = None,
 ) -> None:
     """Ask a served machine for a run."""
-    from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Paragraph
     from rlperf_core.pipeline.session import this_machine
 
     settings, place = load_settings(config, machine=machine, timeout=timeout), Home.locate(home)
-    check_writable(json)
     request = _request(place, reason, profile, only)
     from rlperf_core.orchestration import trigger as triggering
 
@@ -99,13 +98,11 @@ def fleet(
 ) -> None:
     """Run a profile on many machines at once, and compare them."""
     from rlperf_core.analysis.fleet import exit_code, mark_outliers
-    from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.pipeline.plan import policy_of
     from rlperf_core.reports.fleet import fleet_report
 
     settings = load_settings(config, timeout=timeout)
-    check_writable(json)
     request = _request(Home.locate(home), reason or "fleet", profile, only)
     from rlperf_core.flows import fleet as flows
 

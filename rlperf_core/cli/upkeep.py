@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit
+from rlperf_core.document import Paragraph
 from rlperf_core.errors import RlperfError, UsageError, suggest
 from rlperf_core.home import Home
 
@@ -17,16 +19,11 @@ say = partial(typer.echo, err=True)
 def sync(config: o.Config = None, home: o.HomeOption = None, json: o.Json = None) -> None:
     """Publish every run that MLflow lacks, the newest first."""
     from rlperf_core.analysis.wording import count
-    from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
-    from rlperf_core.document import Paragraph
     from rlperf_core.store.mlflow import tracking
 
-    request, place = (
-        tracking.SyncRequest(experiment=load_settings(config).experiment),
-        Home.locate(home),
-    )
-    check_writable(json)
+    request = tracking.SyncRequest(experiment=load_settings(config).experiment)
+    place = Home.locate(home)
     if not place.records.is_dir():
         raise UsageError(f"There are no runs in {place.root}.")
     reply = tracking.sync_all(place, request, say)
@@ -53,10 +50,8 @@ def prune(
 ) -> None:
     """Drop the logs, samples and reports of old passing runs. Figures and verdicts stay."""
     from rlperf_core.analysis.wording import count, span
-    from rlperf_core.cli.output import check_writable, emit
     from rlperf_core.config.loading import load_settings
     from rlperf_core.config.settings import parse_age
-    from rlperf_core.document import Paragraph
     from rlperf_core.store import pruning
     from rlperf_core.store.local import Records
     from rlperf_core.store.mlflow import tracking
@@ -64,7 +59,6 @@ def prune(
     settings, records = load_settings(config), Records(Home.locate(home))
     age = parse_age(older_than or _USUAL_AGE, "--older-than")
     age = age if older_than else settings.retention or age
-    check_writable(json)
     if machine and not records.rows(machine):
         known = suggest(machine, {row.machine for row in records.rows()})
         raise UsageError(f"{records.home.root} has no run of '{machine}'. {known}")

@@ -39,7 +39,7 @@ def _check_sizes(path: Path, members: list[zipfile.ZipInfo]) -> None:
 
 
 def runs_in(path: Path) -> Iterator[tuple[str, Files]]:
-    """Each run's folder, and a call that reads each of its files."""
+    """Yield each run's folder in a bundle, with a call that reads each of its files."""
     runs: dict[str, Files] = {}
     try:
         bundle = zipfile.ZipFile(path)  # It closes with the last of those calls.

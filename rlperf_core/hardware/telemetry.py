@@ -109,14 +109,11 @@ class Recorder:
         }
 
     def _during(self, name: str, window: tuple[float, float], around: bool = False) -> list[float]:
-        """With `around`, the nearest readings on either side count too."""
-        pairs = zip(self.telemetry.seconds, self.telemetry.series.get(name, []), strict=False)
-        known = [(at, value) for at, value in pairs if value is not None]
+        """Return a series' readings in the window, and with `around` the nearest on each side."""
+        known = self.telemetry.readings(name)
         times = [at for at, _ in known]
-        first, last = (
-            bisect_left(times, window[0]) - around,
-            bisect_right(times, window[1]) + around,
-        )
+        first = bisect_left(times, window[0]) - around
+        last = bisect_right(times, window[1]) + around
         return [value for _, value in known[max(0, first) : last]]
 
     def annotate(self, figure: Measurement, alone: bool = False) -> None:

@@ -147,7 +147,7 @@ class Meter:
         self._save(self.result)
 
     def now(self) -> float:
-        """On the clock of the telemetry."""
+        """Return the time on the telemetry's clock."""
         return math.floor(1000 * (time.monotonic() - self._began)) / 1000
 
     def begin_window(self) -> float:

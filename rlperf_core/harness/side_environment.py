@@ -23,12 +23,12 @@ class SideEnvironment:
     why_unusable: Callable[[Gpu], str | None] = lambda gpu: None  # On that card.
 
     def interpreter(self, environments: Path) -> Path | None:
-        """Its Python, if its install finished."""
+        """Return its Python, if its install finished."""
         python = environments / self.name / "bin/python"
         return python if (environments / self.name / _READY).exists() and python.exists() else None
 
     def packages(self, environments: Path) -> Path | None:
-        """Its folder of packages, if its install finished."""
+        """Return its folder of packages, if its install finished."""
         found = (environments / self.name).glob("lib/python*/site-packages")
         return next(found, None) if self.interpreter(environments) else None
 

@@ -1,5 +1,6 @@
 """Finding or starting a Prefect server. Prefect reads its settings once, so this comes first."""
 
+import fnmatch
 import json
 import logging
 import os
@@ -33,25 +34,19 @@ def secret_file(home: Home) -> Path:
 def _secret(home: Home) -> str:
     """Other users of the machine can reach loopback too. The login is `rlperf:<secret>`."""
     home.prefect.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with (
-        suppress(FileExistsError),
-        os.fdopen(
-            os.open(secret_file(home), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w"
-        ) as file,
-    ):
+    new = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with suppress(FileExistsError), os.fdopen(os.open(secret_file(home), new, 0o600), "w") as file:
         file.write(f"rlperf:{secrets.token_urlsafe(24)}")
     return secret_file(home).read_text().strip()
 
 
 def _point_at(home: Home, url: str) -> None:
-    bypass = ",".join(
-        filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"))
-    )
+    theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     environ.override(
         PREFECT_API_URL=url,
         PREFECT_API_AUTH_STRING=_secret(home),
         PREFECT_HOME=str(home.prefect),
-        no_proxy=bypass,
+        no_proxy=f"{theirs},127.0.0.1" if theirs else "127.0.0.1",
     )
 
 
@@ -130,16 +125,12 @@ def own_server(home: Home, port: int = 0, lasting: bool = False) -> Iterator[Cal
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
         "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
     }
-    if not any(
-        name.endswith("DATABASE_CONNECTION_URL") for name in os.environ if "PREFECT" in name
-    ):
+    if not fnmatch.filter(os.environ, "*PREFECT*DATABASE_CONNECTION_URL"):
         # Relative, because an address cannot hold every character that a folder's name can.
         environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = "sqlite+aiosqlite:///prefect.db"
     start = ("prefect", "server", "start", "--host", "127.0.0.1", "--port", port)
-    command = python_module(*start) if lasting else python_module(quick_start.__name__, *start)
-    command += (
-        ["--ui", "--scheduler"] if lasting else ["--no-ui", "--no-scheduler", "--no-late-runs"]
-    )
+    brief = (quick_start.__name__, *start, "--no-ui", "--no-scheduler", "--no-late-runs")
+    command = python_module(*start, "--ui", "--scheduler") if lasting else python_module(*brief)
     with (
         log.open("w") as output,
         owned(

@@ -23,7 +23,7 @@ _MOST_FUNCTIONS, _LEAST_SHARE = 150, 0.005
 
 
 class FormerCommand(Command):
-    """As the first release ran it and read it, to see whether correcting that moved the figure."""
+    """The command as the first release ran and read it. It shows if a correction moved it."""
 
     keeps_environment = False
 
@@ -61,7 +61,7 @@ class ProfiledCommand(Command):
 
 
 def shares(stacks: Iterable[str], folder: Path) -> list[Function]:
-    """From py-spy's raw lines. A function's time includes its calls, in its busiest thread."""
+    """Sum py-spy's raw lines. A function's time includes its calls, in its busiest thread."""
     lengths: Counter[str] = Counter()
     times: defaultdict[str, Counter[str]] = defaultdict(Counter)
     depths: dict[str, int] = {}

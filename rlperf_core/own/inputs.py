@@ -90,7 +90,7 @@ def _neighbours(files: Sequence[Path]) -> Iterator[Path]:
 
 
 def spelt_out(command: Sequence[str], folder: Path) -> list[str]:
-    """Its words, and those of the shell code and the shell scripts among them."""
+    """Return a command's words, and those of the shell code and shell scripts among them."""
     words = [*command, *(part for word in command if " " in word for part in _split(word))]
     for script in [file for file in _named(words, folder) if file.suffix in (".sh", ".bash")]:
         with suppress(OSError):

@@ -47,7 +47,7 @@ _WORD = re.compile(r" ?(?!min \d)([^\W\d]++)(?!=|: ?\d)")
 
 
 class Unreadable(ValueError):
-    """Its text follows "the command"."""
+    """No figure can be read. The message completes a sentence that starts "The command"."""
 
 
 def checked_pattern(pattern: str) -> str:

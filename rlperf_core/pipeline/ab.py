@@ -165,7 +165,7 @@ def _contention(seen: Conditions, cpus: int) -> str | None:
 
 
 def _as_figures(result: AbResult) -> BenchmarkResult:
-    """For MLflow's charts. None of them is judged."""
+    """Return the result as figures for MLflow's charts. None of them is judged."""
     figures = BenchmarkResult(name=AB, status="ok", seconds=result.seconds)
     if result.error:
         figures.status, figures.reason = "failed", result.error

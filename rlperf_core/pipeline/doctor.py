@@ -1,6 +1,5 @@
 """What cannot run on this machine, found without running a benchmark."""
 
-import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -52,23 +51,15 @@ def examine(settings: Settings, home: Home) -> Iterator[Diagnosis]:
     else:
         yield Diagnosis("home", "ok", str(home.root))
         for gpu in hardware.visible_gpus:
-            result, _ = supervisor.attempt(
-                GpuMemory(name="probe", gpu=gpu.index, mebibytes=1), context, 120
-            )
-            yield Diagnosis(
-                f"gpu{gpu.index}",
-                "ok" if result.status == "ok" else "error",
-                result.reason or f"{gpu.name or 'it'} ran a kernel",
-            )
-    if hardware.gpu_error or not hardware.visible_gpus:
-        yield Diagnosis(
-            "GPU",
-            "error" if hardware.gpu_error else "skipped",
-            hardware.gpu_error or "no NVIDIA GPU is visible",
-        )
-    users: defaultdict[str, list[str]] = defaultdict(
-        list, {name: list(who) for name, who in _ALSO.items()}
-    )
+            probe = GpuMemory(name="probe", gpu=gpu.index, mebibytes=1)
+            result, _ = supervisor.attempt(probe, context, 120)
+            said = result.reason or f"{gpu.name or 'it'} ran a kernel"
+            yield Diagnosis(f"gpu{gpu.index}", "ok" if result.status == "ok" else "error", said)
+    if hardware.gpu_error:
+        yield Diagnosis("GPU", "error", hardware.gpu_error)
+    elif not hardware.visible_gpus:
+        yield Diagnosis("GPU", "skipped", "no NVIDIA GPU is visible")
+    users = defaultdict(list, {name: list(who) for name, who in _ALSO.items()})
     for benchmark in benchmarks:
         for module in benchmark.requires:
             users[module].append(benchmark.name)
@@ -77,21 +68,15 @@ def examine(settings: Settings, home: Home) -> Iterator[Diagnosis]:
     for module, names in sorted(users.items()):
         yield _importable(module, names)
     if (shm := hardware.memory.shm_gb) is not None and shm < 0.25:
-        yield Diagnosis(
-            "/dev/shm",
-            "warn",
-            f"only {shm * 1000:.0f} MB, so workers may die of SIGBUS",
-            "docker run --shm-size=2g",
-        )
+        said = f"only {shm * 1000:.0f} MB, so workers may die of SIGBUS"
+        yield Diagnosis("/dev/shm", "warn", said, "docker run --shm-size=2g")
 
 
 def _importable(module: str, users: list[str]) -> Diagnosis:
     opt_out_of_telemetry()
     command = [sys.executable, "-P", "-c", "import sys; __import__(sys.argv[1])", module]
     try:
-        tried = subprocess.run(
-            command, capture_output=True, text=True, timeout=120, env=os.environ, check=False
-        )
+        tried = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
         why = tried.stderr.strip().rpartition("\n")[2] or f"exit code {tried.returncode}"
         if not tried.returncode:
             return Diagnosis(module, "ok")

@@ -95,7 +95,7 @@ def _slow_hosts(gpus: Sequence[Gpu]) -> Iterator[str]:
 
 
 def _is_gone(bus_id: str, hardware: Hardware) -> bool:
-    """Rather than only kept from this job or container."""
+    """Whether the card has left the bus, and is not only kept from this job or container."""
     return all(gpu.bus_id != bus_id for gpu in hardware.gpus) and has_left_the_bus(bus_id)
 
 

@@ -40,13 +40,9 @@ class Plan:
         whole = cls(settings, tuple(select(settings, hardware)), context, began)
         if budget.seconds_for(whole.runnable, context) <= whole.seconds_left():
             return whole
-        return cls(
-            settings,
-            tuple(budget.without_searches(whole.benchmarks)),
-            context.model_copy(update={"sampling": settings.sampling_policy("quick")}),
-            began,
-            "sweeps and searches were left out, and sampling was shortened",
-        )
+        brief = context.model_copy(update={"sampling": settings.sampling_policy("quick")})
+        cuts = "sweeps and searches were left out, and sampling was shortened"
+        return cls(settings, tuple(budget.without_searches(whole.benchmarks)), brief, began, cuts)
 
     @property
     def policy(self) -> Policy:

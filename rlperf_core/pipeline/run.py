@@ -56,7 +56,7 @@ class Run:
         return self._history
 
     def judge(self) -> Judgement:
-        """On the results so far."""
+        """Judge the results so far."""
         self.judgement = judge(self.record, self.history, self.plan.policy)
         return self.judgement
 

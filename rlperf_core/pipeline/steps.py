@@ -7,6 +7,7 @@ from rlperf_core.analysis.advice import advise
 from rlperf_core.analysis.diagnose import diagnose
 from rlperf_core.benchmarks.software import software
 from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.files import store
 from rlperf_core.hardware import discovery
 from rlperf_core.hardware.checkup import read_cards
 from rlperf_core.hardware.gpu import PATIENCE, lost_card
@@ -18,7 +19,7 @@ from rlperf_core.records.health import CardState, Checkup
 from rlperf_core.records.run import now
 from rlperf_core.reports.files import write_reports
 from rlperf_core.store import card_states, pruning
-from rlperf_core.store.mlflow import tracking
+from rlperf_core.store.mlflow.tracking import SyncRequest
 
 _PRUNED_AT_ONCE = 100
 
@@ -47,12 +48,9 @@ def discover(run: Run, runner: Runner) -> None:
 def fetch_history(run: Run, runner: Runner) -> None:
     gpus = sorted({gpu.name for gpu in run.record.hardware.gpus if gpu.name})
     experiment = run.plan.settings.experiment
+    request = SyncRequest(experiment=experiment, seconds=0, machine=run.record.machine, gpus=gpus)
     try:
-        run.services.mlflow.sync(
-            tracking.SyncRequest(
-                experiment=experiment, seconds=0, machine=run.record.machine, gpus=gpus
-            )
-        )
+        run.services.mlflow.sync(request)
     except RlperfError as error:
         run.services.progress.note(f"{error} It is judged by the home's history.")
 
@@ -112,7 +110,7 @@ def report(run: Run, runner: Runner) -> None:
         from rlperf_core.reports import prometheus
 
         try:
-            prometheus.write(run.plan.settings.resolve(path), prometheus.of_run(run.record))
+            store(run.plan.settings.resolve(path), prometheus.of_run(run.record))
         except RlperfError as error:
             run.services.problems.append(str(error))
 
@@ -121,9 +119,8 @@ def prune(run: Run, runner: Runner) -> None:
     """This machine's old runs, a few at a time, so that setting `retention` delays no run."""
     records, age = run.services.records, run.plan.settings.retention
     assert age is not None
-    old = [
-        row for row in pruning.prunable(records, age, run.record.machine) if row.id != run.record.id
-    ]
+    old = pruning.prunable(records, age, run.record.machine)
+    old = [row for row in old if row.id != run.record.id]
     try:
         pruning.prune(records, old[:_PRUNED_AT_ONCE], age)
     except RlperfError as error:
@@ -133,7 +130,7 @@ def prune(run: Run, runner: Runner) -> None:
 def publish(run: Run, runner: Runner) -> None:
     """A dead MLflow loses nothing: the record waits in the home for the next sync."""
     try:
-        request = tracking.SyncRequest(experiment=run.plan.settings.experiment, first=run.record.id)
+        request = SyncRequest(experiment=run.plan.settings.experiment, first=run.record.id)
         reply = run.services.mlflow.sync(request)
         for remark in reply.remarks(apart_from=run.record.id):
             run.services.progress.note(remark)

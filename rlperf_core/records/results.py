@@ -130,6 +130,11 @@ class Telemetry(Model):
     xids: dict[int, list[int]] = {}  # For each card, those that NVML announced meanwhile.
     others: dict[int, Others] = {}
 
+    def readings(self, name: str) -> list[tuple[float, float]]:
+        """The times and values of a series, without its gaps."""
+        pairs = zip(self.seconds, self.series.get(name, []), strict=False)
+        return [(at, value) for at, value in pairs if value is not None]
+
 
 class Makeup(Model):
     """What a workload of the user's was made of."""

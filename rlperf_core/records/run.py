@@ -23,9 +23,8 @@ Rule = Literal["step", "lasting", "drift"]
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["warn", "fail"]
-Topic = (
-    Literal["gpu", "disk", "software", "order"] | None
-)  # Of a change. None bears on all figures.
+DecisionKind = Literal["accept", "reset"]
+Topic = Literal["gpu", "disk", "software", "order"] | None  # Of a change. None bears on everything.
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
@@ -131,7 +130,7 @@ class Advice(Model):
 class Decision(Model):
     """`accept` starts the baseline at its run; `reset` starts it after its run."""
 
-    kind: Literal["accept", "reset"]
+    kind: DecisionKind
     reason: str
     at: When = Field(default_factory=now)
 
@@ -144,9 +143,7 @@ class Tracking(Model):
     run_id: str
     decisions: int = 0  # How many of the record's decisions MLflow has.
     deleted: bool = False
-    store: int | None = (
-        None  # When its experiment was made. That tells a new database from the old.
-    )
+    store: int | None = None  # When its experiment was made. That tells a new database apart.
     published: float | None = None  # When, if this home did. That tells a restored backup.
     behind: bool = False  # MLflow's copies of its files are not those in the home.
 

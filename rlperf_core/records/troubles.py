@@ -133,20 +133,13 @@ def _shown_by(subject: Subject, record: Record) -> tuple[Effort, ...]:
 
 
 def troubles_of(record: Record) -> list[Trouble]:
-    """The gravest for each subject."""
+    """Return the gravest trouble that the run found with each subject."""
     found: dict[Subject, Trouble] = {}
     for finding in record.findings:  # The gravest come first.
-        said = (
-            finding.message,
-            finding.short,
-            next(iter(finding.causes), None),
-            finding.acceptable,
-        )
+        cause = next(iter(finding.causes), None)
+        said = (finding.severity, finding.message, finding.short, cause, finding.acceptable)
         for subject in _subjects(finding, record):
-            if subject not in found:
-                found[subject] = Trouble(
-                    subject, finding.severity, *said, _shown_by(subject, record)
-                )
+            found.setdefault(subject, Trouble(subject, *said, _shown_by(subject, record)))
     for error in errors_of(record) if record.verdict in ("fail", "error") else ():
         subject = NOT_BENCHMARKS.get(error.benchmark) or Subject("benchmark", error.benchmark)
         if subject not in found or found[subject].verdict != "fail":

@@ -28,9 +28,7 @@ _STYLE = {
 
 
 def _short(value: float, _position: object) -> str:
-    size, suffix = next(
-        pair for pair in ((1e6, "M"), (1e3, "k"), (1, "")) if abs(value) >= pair[0] or pair[0] == 1
-    )
+    size, suffix = (1e6, "M") if abs(value) >= 1e6 else (1e3, "k") if abs(value) >= 1e3 else (1, "")
     return f"{value / size:.4g}{suffix}"
 
 
@@ -45,26 +43,15 @@ def svg(chart: Chart) -> str:
         looks = cycle(_LOOKS)
         for line in chart.lines:
             colour, marker, dash = ("#888888", "", ":") if line.is_guide else next(looks)
-            errors = (
-                [
-                    [abs(y - span[end]) for y, span in zip(line.y, line.spans, strict=True)]
-                    for end in (0, 1)
-                ]
-                if line.spans
-                else None
-            )
+            spans = zip(line.y, line.spans, strict=False)
+            errors = [*zip(*((abs(y - a), abs(b - y)) for y, (a, b) in spans), strict=True)] or None
             axes.errorbar(
                 line.x, line.y, errors, label=line.label, color=colour, linestyle=dash,
                 marker=marker if len(line.x) <= 40 else "", markersize=4, capsize=3, linewidth=1.4,
             )  # fmt: skip
         for at, mark in enumerate(chart.marks):
-            axes.axvline(
-                mark,
-                color="#555555",
-                linestyle="--",
-                linewidth=1,
-                label=None if at else "change point",
-            )
+            label = None if at else "change point"
+            axes.axvline(mark, color="#555555", linestyle="--", linewidth=1, label=label)
         if chart.doubling:
             axes.set_xscale("log", base=2)
             axes.set_xticks(sorted({x for line in chart.lines for x in line.x}))

@@ -8,19 +8,13 @@ from rlperf_core.analysis.figures import Figures
 from rlperf_core.analysis.grid import Grid
 from rlperf_core.analysis.wording import listing, number
 from rlperf_core.benchmarks.families import identify
-from rlperf_core.document import (
-    Block,
-    Bullets,
-    Heading,
-    Paragraph,
-    Table,
-    section,
-)
-from rlperf_core.records.run import Metric, Record
+from rlperf_core.document import Block, Bullets, Heading, Paragraph, Table, section
+from rlperf_core.records.run import Record
 from rlperf_core.reports.published import Published
 from rlperf_core.reports.tables import change, specifications
 
 _CLEAR_LEAD = 1.05
+Columns = dict[str, Column]  # By their labels, of which "A" is the first.
 
 
 def comparison_report(
@@ -30,68 +24,46 @@ def comparison_report(
     full: bool = True,
 ) -> list[Block]:
     labels = [chr(ord("A") + at) if at < 26 else str(at + 1) for at in range(len(records))]
+    columns = dict(zip(labels, comparison.runs, strict=True))
     published = [p.beside({name for c in comparison.runs for name in c.metrics}) for p in published]
     runs = [
-        (
-            label,
-            r.id,
-            r.machine,
-            f"{r.started:%Y-%m-%d %H:%M}",
-            r.profile,
-            r.outcome,
-            r.reason,
-        )
+        (label, r.id, r.machine, f"{r.started:%Y-%m-%d %H:%M}", r.profile, r.outcome, r.reason)
         for label, r in zip(labels, records, strict=True)
     ]
-    blocks: list[Block] = [
-        Heading("rlperf: comparison", 1),
-        Table(("", "Run", "Machine", "Started", "Profile", "Verdict", "Reason"), runs),
-    ]
-    for label, column in zip(labels, comparison.runs, strict=True):
-        if column.analysis:
-            blocks.append(Paragraph(" ".join(column.analysis), f"{label} against A:"))
-        if moves := [f"gpu{own} as gpu{shown}" for own, shown in column.renumbered.items()]:
-            blocks.append(
-                Paragraph(f"Cards have their numbers in A, so {label} shows {listing(moves)}.")
-            )
-    for label, column in zip(labels[1:], comparison.runs[1:], strict=True):
-        if column.metrics.keys().isdisjoint(comparison.runs[0].metrics):
-            blocks.append(Paragraph(f"A and {label} share no metric. `rlperf runs` lists others."))
-    blocks += section("Steps for the money", _value(labels, comparison.runs))
-    rows = [
-        (fact, *(value or "none" for value in values))
-        for fact, values in comparison.differences.items()
-    ]
+    header = ("", "Run", "Machine", "Started", "Profile", "Verdict", "Reason")
+    blocks = [Heading("rlperf: comparison", 1), Table(header, runs), *_remarks(columns)]
+    blocks += section("Steps for the money", _value(columns))
+    rows = [(fact, *(x or "none" for x in each)) for fact, each in comparison.differences.items()]
     if len(records) > 1:
-        differs: Block = (
-            Table(("", *labels), rows)
-            if rows
-            else Paragraph("No hardware or software fact differs.")
-        )
-        blocks += section("What differs", [differs])
+        same = Paragraph("No hardware or software fact differs.")
+        blocks += section("What differs", [Table(("", *labels), rows) if rows else same])
     if full:
         machines = [{row[0]: row[1] for row in specifications(r).rows} for r in records]
         parts = dict.fromkeys(part for each in machines for part in each)
-        blocks += section(
-            "Specifications",
-            [Table(("", *labels), [(p, *(s.get(p, "–") for s in machines)) for p in parts])],
-        )
-    blocks += _results(records, labels, comparison, published)
+        rows = [(part, *(each.get(part, "–") for each in machines)) for part in parts]
+        blocks += section("Specifications", [Table(("", *labels), rows)])
+    blocks += _results(records, columns, published)
     if published:
-        blocks += section(
-            "Published figures",
-            [
-                Paragraph("Others measured these with other methods, so they are not judged."),
-                Bullets([f"{p.title}: {p.method}." for p in published]),
-            ],
-        )
+        lead = Paragraph("Others measured these with other methods, so they are not judged.")
+        methods = Bullets([f"{p.title}: {p.method}." for p in published])
+        blocks += section("Published figures", [lead, methods])
     return blocks
 
 
-def _value(labels: Sequence[str], runs: Sequence[Column]) -> Iterator[Block]:
-    priced = {label: run for label, run in zip(labels, runs, strict=True) if run.price}
+def _remarks(columns: Columns) -> Iterator[Block]:
+    for label, column in columns.items():
+        if column.analysis:
+            yield Paragraph(" ".join(column.analysis), f"{label} against A:")
+        if moves := [f"gpu{own} as gpu{shown}" for own, shown in column.renumbered.items()]:
+            yield Paragraph(f"Cards have their numbers in A, so {label} shows {listing(moves)}.")
+        if label != "A" and column.metrics.keys().isdisjoint(columns["A"].metrics):
+            yield Paragraph(f"A and {label} share no metric. `rlperf runs` lists others.")
+
+
+def _value(columns: Columns) -> Iterator[Block]:
+    priced = {label: run for label, run in columns.items() if run.price}
     if len(priced) < 2:
-        if priced and len({run.machine for run in runs}) > 1:
+        if priced and len({run.machine for run in columns.values()}) > 1:
             yield Paragraph("Only one of these runs has a price. Give --price once for each.")
         return
     rows, wins = [], dict[str, list[str]]()
@@ -113,82 +85,54 @@ def _value(labels: Sequence[str], runs: Sequence[Column]) -> Iterator[Block]:
     yield Paragraph(
         " ".join(said) or "These runs share no workload with a sound figure in steps a second."
     )
-    header = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
-    yield Table(
-        ("Million steps for one unit of money", *header, "Better value"),
-        rows,
-        "l" + "r" * len(priced),
-    )
+    prices = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
+    header = ("Million steps for one unit of money", *prices, "Better value")
+    yield Table(header, rows, "l" + "r" * len(priced))
 
 
 def _results(
-    records: Sequence[Record],
-    labels: Sequence[str],
-    comparison: Comparison,
-    published: Sequence[Published],
+    records: Sequence[Record], columns: Columns, published: Sequence[Published]
 ) -> Iterator[Block]:
-    """A section for each title of a family."""
-    stated = {name: (m.family, m.labels) for c in comparison.runs for name, m in c.metrics.items()}
+    """The metrics, in a section for each title of a family."""
+    stated = {name: (m.family, m.labels) for c in columns.values() for name, m in c.metrics.items()}
     stages = {name: r.stage for each in records for r in each.benchmarks for name in r.measurements}
     sections: dict[str, dict[str, Family]] = {}
     for name in dict.fromkeys([*stated, *(name for p in published for name in p.figures)]):
         family, _ = identify(name, *stated.get(name, (None, {})), stages.get(name, ""))
         sections.setdefault(family.title, {})[name] = family
-    runs = {label: Figures(each, identify) for label, each in zip(labels, records, strict=True)}
+    runs = {label: Figures(each, identify) for label, each in zip(columns, records, strict=True)}
     for title, families in sections.items():
-        more = (
-            block for each in dict.fromkeys(families.values()) for block in each.comparison(runs)
-        )
-        grids, names = _grids(list(families), labels, comparison, published)
-        yield from section(title, [*grids, _metrics(names, labels, comparison, published), *more])
+        more = [x for family in dict.fromkeys(families.values()) for x in family.comparison(runs)]
+        grids, odd = _grids(list(families), columns)
+        names = [n for n in families if n in odd or any(n in p.figures for p in published)]
+        yield from section(title, [*grids, _metrics(names, columns, published), *more])
 
 
-def _grids(
-    names: Sequence[str],
-    labels: Sequence[str],
-    comparison: Comparison,
-    published: Sequence[Published],
-) -> tuple[list[Table], list[str]]:
-    """For runs with many cards. Also the metrics that still need a row of their own."""
-    tables, grids = [], []
-    for label, run in zip(labels, comparison.runs, strict=True):
-        metrics = {name: run.metrics[name] for name in names if name in run.metrics}
-        grids.append(grid := Grid(metrics))
+def _grids(names: Sequence[str], columns: Columns) -> tuple[list[Table], set[str]]:
+    """The grids of runs with many cards, and the metrics that still need a row of their own."""
+    tables, odd = [], set[str]()
+    for label, run in columns.items():
+        grid = Grid(metrics := {name: run.metrics[name] for name in names if name in run.metrics})
         tables.append(grid.table(f"Each GPU in {label}"))
         if any(metric.change is not None for metric in metrics.values()):
             tables.append(grid.table(f"Change in {label}", change))
-    odd = {name for run in comparison.runs for name in run.troubles}
-    odd |= {name for each in published for name in each.figures}
-    for run, grid in zip(comparison.runs, grids, strict=True):
-        odd |= {n for n, m in run.metrics.items() if grid.needs_a_row(n) or m.verdict == "improved"}
-    return tables, [name for name in names if name in odd]
+        odd |= {n for n, m in metrics.items() if grid.needs_a_row(n) or m.verdict == "improved"}
+        odd |= run.troubles.keys()
+    return tables, odd
 
 
-def _metrics(
-    names: Sequence[str],
-    labels: Sequence[str],
-    comparison: Comparison,
-    published: Sequence[Published],
-) -> Table:
-    header, align = ["Metric", "Unit", "A"], "llr"
-    for label in labels[1:]:
-        header, align = [*header, label, "Change", "Impact"], align + "rrl"
+def _metrics(names: Sequence[str], columns: Columns, published: Sequence[Published]) -> Table:
     rows = []
     for name in names:
-        found: list[Metric | None] = [column.metrics.get(name) for column in comparison.runs]
-        row = [name, next((metric.unit for metric in found if metric), "")]
-        for at, metric in enumerate(found):
-            mark = comparison.runs[at].troubles.get(name) or (
-                metric and metric.suspect and "suspect"
-            )
-            row.append(number(metric.value) + f" ({mark})" * bool(mark) if metric else "–")
-            if at:
-                row += [change(metric), impact(metric)] if metric and found[0] else ["", ""]
-        rows.append(
-            [*row, *(number(p.figures[name]) if name in p.figures else "" for p in published)]
-        )
-    return Table(
-        [*header, *(f"{p.title} (published)" for p in published)],
-        rows,
-        align + "r" * len(published),
-    )
+        found = {label: c.metrics[name] for label, c in columns.items() if name in c.metrics}
+        row = [name, next((metric.unit for metric in found.values()), "")]
+        for label, column in columns.items():
+            metric = found.get(label)
+            mark = column.troubles.get(name) or (metric and metric.suspect and "suspect")
+            row.append(number(metric.value) + (f" ({mark})" if mark else "") if metric else "–")
+            if label != "A":
+                row += [change(metric), impact(metric)] if metric and "A" in found else ["", ""]
+        rows.append(row + [number(p.figures[name]) if name in p.figures else "" for p in published])
+    later = [title for label in list(columns)[1:] for title in (label, "Change", "Impact")]
+    header = ["Metric", "Unit", "A", *later, *(f"{p.title} (published)" for p in published)]
+    return Table(header, rows, "llr" + "rrl" * (len(columns) - 1) + "r" * len(published))

@@ -45,10 +45,7 @@ def job_summary(record: Record) -> str:
 
 
 def write_reports(records: Records, record: Record, history: Sequence[Summary]) -> None:
-    from rlperf_core.reports import (
-        charts,
-        html,
-    )  # Loads matplotlib, which most commands do not need.
+    from rlperf_core.reports import charts, html  # Most commands do not need matplotlib.
 
     blocks = run_report(record, history)
     records.write(record.id, DESCRIPTION, markdown.render(verdict_blocks(record)))

@@ -51,25 +51,15 @@ def _wrong(machine: Standing) -> str:
 def machines_report(machines: Sequence[Standing]) -> list[Block]:
     def urgency(m: Standing) -> tuple[object, ...]:
         rank = _ORDER.index(m.verdict)
-        return (
-            min(rank, _ORDER.index("no answer")) if m.silent else rank,
-            not m.outliers,
-            bool(m.usual_gap_seconds),
-            m.machine,
-        )
+        rank = min(rank, _ORDER.index("no answer")) if m.silent else rank
+        return rank, not m.outliers, bool(m.usual_gap_seconds), m.machine
 
     ordered = sorted(machines, key=urgency)
-    rows = [
-        (
-            m.machine,
-            m.verdict,
-            f"{span(m.age_seconds)} ago" + " (silent)" * m.silent,
-            _wrong(m),
-            f"{m.wrong[0].since:%Y-%m-%d %H:%M}" if m.wrong else "",
-            _outliers(m),
-        )
-        for m in ordered
-    ]
+    rows = []
+    for m in ordered:
+        age = f"{span(m.age_seconds)} ago" + (" (silent)" if m.silent else "")
+        since = f"{m.wrong[0].since:%Y-%m-%d %H:%M}" if m.wrong else ""
+        rows.append((m.machine, m.verdict, age, _wrong(m), since, _outliers(m)))
     header = ("Machine", "Verdict", "Last run", "What is wrong", "Since (UTC)")
     silent = f"{sum(m.silent for m in machines)} silent"
     return [_tally(ordered, silent), Table((*header, "Slower than its peers in"), rows)]

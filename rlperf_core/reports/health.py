@@ -37,12 +37,5 @@ def health_report(
             reasons.setdefault(why, []).append(check)
         names = listing([f"gpu{card.gpu}" for card in group], 16)
         yield Paragraph(first.name or "unknown model", f"{names}:")
-        yield Bullets(
-            [
-                f"Checked: {listing(first.checked, len(CHECKS))}.",
-                *(
-                    f"Not checked: {listing(checks, len(CHECKS))} ({why})."
-                    for why, checks in reasons.items()
-                ),
-            ]
-        )
+        rest = (f"Not checked: {listing(x, len(CHECKS))} ({why})." for why, x in reasons.items())
+        yield Bullets([f"Checked: {listing(first.checked, len(CHECKS))}.", *rest])

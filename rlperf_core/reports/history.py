@@ -47,12 +47,7 @@ def baseline_report(
 ) -> Iterator[Block]:
     lead = f"Baseline of {machine}:"
     yield Paragraph("" if levels else "none yet; its next run starts one.", lead)
-    yield Table(
-        ("Metric", "Baseline", "Unit", "Runs"),
-        [(name, number(at.baseline), at.unit, str(at.runs)) for name, at in levels.items()],
-        "lrlr",
-    )
-    yield Table(
-        ("Decision", "When (UTC)", "Run", "Reason"),
-        [(d.kind, f"{d.at:%Y-%m-%d %H:%M}", run, d.reason) for run, d in decisions],
-    )
+    rows = [(name, number(at.baseline), at.unit, str(at.runs)) for name, at in levels.items()]
+    yield Table(("Metric", "Baseline", "Unit", "Runs"), rows, "lrlr")
+    rows = [(d.kind, f"{d.at:%Y-%m-%d %H:%M}", run, d.reason) for run, d in decisions]
+    yield Table(("Decision", "When (UTC)", "Run", "Reason"), rows)

@@ -2,13 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from rlperf_core.analysis.card_health.examination import Examination
-from rlperf_core.errors import RlperfError
-from rlperf_core.files import write_atomically
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import EXIT_CODES, Finding, Record, RunVerdict, now
 
@@ -46,10 +43,8 @@ class _Textfile:
 
 
 def of_run(record: Record) -> str:
-    file, judgement = (
-        _Textfile("rlperf", machine=record.machine, profile=record.profile),
-        Judgement.of(record),
-    )
+    file = _Textfile("rlperf", machine=record.machine, profile=record.profile)
+    judgement = Judgement.of(record)
     ended = record.finished or now()
     file.add_verdict(judgement.verdict, judgement.findings)
     file.add("run_timestamp_seconds", "When the run ended.", ended.timestamp())
@@ -87,11 +82,3 @@ def of_health(
             "gpu_unchecked", "How many checks it does not allow.", len(card.not_checked), **which
         )
     return str(file)
-
-
-def write(path: Path, text: str) -> None:
-    """Whole or not at all, since node_exporter may read it at any moment."""
-    try:
-        write_atomically(path, text)
-    except OSError as error:
-        raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+Rates = dict[str, float]
 _HAND_REPORT = (
     "a user's report: time per 8192² product; its bandwidth appears to be one cold pageable copy"
 )
@@ -10,21 +11,14 @@ _ENVPOOL = (
     "EnvPool's benchmark page (envpool 0.4.0): the highest Pong frames/s of a sweep, with "
     "linear resizing"
 )
-_ENGINES = (
-    "forloop",
-    "subprocess",
-    "sample_factory",
-    "envpool_sync",
-    "envpool_async",
-    "envpool_numa",
-)
+_ENGINES = "forloop subprocess sample_factory envpool_sync envpool_async envpool_numa"
 
 
 @dataclass(frozen=True)
 class Published:
     title: str
     method: str
-    figures: dict[str, float]
+    figures: Rates
     are_highest: bool = False  # Of a sweep over settings.
 
     def beside(self, ours: Collection[str]) -> "Published":
@@ -37,21 +31,15 @@ class Published:
         return replace(self, figures=moved, method=method)
 
 
-def _card(
-    title: str, fp32_seconds: float, bf16_seconds: float, rest: dict[str, float]
-) -> Published:
-    teraflops = 2 * 8192**3 / 1e12
-    matmul = {
-        "gpu0.matmul.fp32": teraflops / fp32_seconds,
-        "gpu0.matmul.fp32.seconds": fp32_seconds,
-        "gpu0.matmul.bf16": teraflops / bf16_seconds,
-        "gpu0.matmul.bf16.seconds": bf16_seconds,
-    }
+def _card(title: str, fp32_seconds: float, bf16_seconds: float, rest: Rates) -> Published:
+    matmul = {}
+    for name, seconds in (("gpu0.matmul.fp32", fp32_seconds), ("gpu0.matmul.bf16", bf16_seconds)):
+        matmul |= {name: 2 * 8192**3 / 1e12 / seconds, f"{name}.seconds": seconds}
     return Published(title, _HAND_REPORT, matmul | rest)
 
 
 def _atari(title: str, *rates: float) -> Published:
-    figures = dict(zip((f"atari.{engine}" for engine in _ENGINES), rates, strict=False))
+    figures = dict(zip((f"atari.{engine}" for engine in _ENGINES.split()), rates, strict=False))
     return Published(title, _ENVPOOL, figures, are_highest=True)
 
 

@@ -1,6 +1,7 @@
 """The full report of one run."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from rlperf_core.analysis.changepoints import change_points
 from rlperf_core.analysis.compare import impact
@@ -28,28 +29,17 @@ _TELEMETRY = {
 
 
 def title_blocks(record: Record) -> list[Block]:
-    took = (
-        f", {duration((record.finished - record.started).total_seconds())}"
-        if record.finished
-        else ""
-    )
-    about = (
-        f"Run {record.id}, {record.profile}, {record.started:%Y-%m-%d %H:%M} UTC{took}. Reason: "
-        f"{record.reason}"
-    )
-    return [Heading(f"rlperf: {record.machine}", 1), Paragraph(about)]
+    about = f"Run {record.id}, {record.profile}, {record.started:%Y-%m-%d %H:%M} UTC"
+    if record.finished:
+        about += f", {duration((record.finished - record.started).total_seconds())}"
+    return [Heading(f"rlperf: {record.machine}", 1), Paragraph(f"{about}. Reason: {record.reason}")]
 
 
 def claim_blocks(record: Record) -> Iterator[Block]:
-    given = {
-        key: value
-        for key, value in record.settings.get("expect", {}).items()
-        if key in Expect.model_fields
-    }
-    rows = [
-        (c.what, c.claimed, c.measured, c.verdict, c.rule)
-        for c in claims(Figures(record, identify), Expect(**given))
-    ]
+    stored = record.settings.get("expect", {})
+    expect = Expect(**{key: stored[key] for key in stored.keys() & Expect.model_fields})
+    found = claims(Figures(record, identify), expect)
+    rows = [(c.what, c.claimed, c.measured, c.verdict, c.rule) for c in found]
     yield Table(("Claim", "Claimed", "Measured", "Verdict", "Passes with"), rows)
 
 
@@ -77,17 +67,15 @@ def _specifications(record: Record) -> list[Table]:
 
 
 def _measured(record: Record, leading: bool) -> Iterator[Block]:
-    """Each family's own part, in the order of the run."""
+    """Return each family's own part of the report, in the order of the run."""
     sections: dict[str, dict[object, tuple[Family, list[Figure]]]] = {}
     for figure in Figures(record, identify):
         if (family := figure.family.reporter()).leads == leading:
             parts = sections.setdefault(family.title, {})
             parts.setdefault(type(family).report, (family, []))[1].append(figure)
     for title, parts in sections.items():
-        blocks = (
-            block for family, figures in parts.values() for block in family.report(figures, record)
-        )
-        yield from section(title, blocks)
+        each = (family.report(figures, record) for family, figures in parts.values())
+        yield from section(title, chain.from_iterable(each))
 
 
 def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Block]:
@@ -95,50 +83,32 @@ def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Bl
     troubled, grid = [n for n in Judgement.of(record).troubled if n in compared], Grid(compared)
     order = list(dict.fromkeys([*troubled, *compared]))
     yield grid.table("Change on each GPU", tables.change)
-    rows = [
-        (
-            name,
-            m.verdict or "",
-            tables.change(m),
-            quantity(m.value, m.unit),
-            tables.baseline(m),
-            "" if m.recheck is None else number(m.recheck),
-            m.note or impact(m),
-        )
-        for name in filter(grid.needs_a_row, order)
-        for m in [compared[name]]
-    ]
-    yield Table(
-        ("Metric", "Verdict", "Change", "This run", "Baseline", "Again", "Impact"), rows, "llrrrr"
-    )
+    rows = []
+    for name in filter(grid.needs_a_row, order):
+        m = compared[name]
+        again = "" if m.recheck is None else number(m.recheck)
+        values = (quantity(m.value, m.unit), tables.baseline(m), again)
+        rows.append((name, m.verdict or "", tables.change(m), *values, m.note or impact(m)))
+    header = ("Metric", "Verdict", "Change", "This run", "Baseline", "Again", "Impact")
+    yield Table(header, rows, "llrrrr")
     for name in order[:_CHARTED_METRICS]:
         result = record.result_of(name)
         entries = (run.entries.get(name) for run in history if run.started < record.started)
         earlier = [entry.value for entry in entries if entry and result and entry.key == result.key]
         values = [*earlier, compared[name].value][-_CHARTED_RUNS:]
         if len(values) > 2:
-            runs = range(1 - len(values), 1)
-            level = Line(
-                "baseline", [runs[0], 0], [compared[name].baseline or 0] * 2, is_guide=True
-            )
+            runs, metric = range(1 - len(values), 1), compared[name]
+            level = Line("baseline", [runs[0], 0], [metric.baseline or 0] * 2, is_guide=True)
+            lines = [Line("measured", runs, values), level]
             marks = [runs[point.index] - 0.5 for point in change_points(values)]
-            yield Chart(
-                f"{name}: history",
-                "runs before this one",
-                compared[name].unit,
-                [Line("measured", runs, values), level],
-                marks,
-            )
+            yield Chart(f"{name}: history", "runs before this one", metric.unit, lines, marks)
 
 
 def _telemetry(record: Record) -> Iterator[Block]:
     results = {r.name: r for name in Judgement.of(record).troubled if (r := record.result_of(name))}
     for result in list(results.values())[:2]:
         for key, label in _TELEMETRY.items():
-            pairs = zip(
-                result.telemetry.seconds, result.telemetry.series.get(key, []), strict=False
-            )
-            if points := [(at, value) for at, value in pairs if value is not None]:
+            if points := result.telemetry.readings(key):
                 x, y = zip(*points[:: len(points) // 300 + 1], strict=True)
                 yield Chart(f"{result.name}: {label}", "seconds", label, [Line(label, x, y)])
 
@@ -162,24 +132,10 @@ def _method(record: Record) -> Iterator[Block]:
             stops = ", ".join(sorted({figure.stopped or "" for figure in sampled}))
             samples = "" if record.pruned else str(sum(len(each.samples) for each in sampled))
             tries = str(result.attempts) if result.attempts > 1 else ""
-            rows.append(
-                (
-                    result.name,
-                    result.status,
-                    str(result.threads or ""),
-                    samples,
-                    stops,
-                    tries,
-                    duration(result.seconds),
-                )
-            )
-    yield Table(
-        ("Benchmark", "Status", "Math threads", "Samples", "Stopped by", "Tries", "Time"),
-        rows,
-        "llrrlrr",
-    )
+            how = (str(result.threads or ""), samples, stops, tries)
+            rows.append((result.name, result.status, *how, duration(result.seconds)))
+    header = ("Benchmark", "Status", "Math threads", "Samples", "Stopped by", "Tries", "Time")
+    yield Table(header, rows, "llrrlrr")
     if record.pruned:
         yield Paragraph("This run was pruned: its samples, telemetry and logs are gone.")
-    yield Paragraph(
-        ", ".join(f"{name} {version}" for name, version in record.software.items()), "Versions:"
-    )
+    yield Paragraph(", ".join(map(" ".join, record.software.items())), "Versions:")

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.grid import FEWEST_CARDS, Grid
-from rlperf_core.analysis.wording import count, listing, number, quantity
+from rlperf_core.analysis.wording import count, listing, number
 from rlperf_core.document import Table
 from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.run import IMPORTED, Metric, Record
+
+_HIDDEN = "hidden by CUDA_VISIBLE_DEVICES"
 
 
 def change(metric: Metric) -> str:
@@ -15,27 +17,17 @@ def change(metric: Metric) -> str:
 
 
 def baseline(metric: Metric) -> str:
-    return (
-        ""
-        if metric.baseline is None
-        else number(metric.baseline) + " (other machines)" * metric.borrowed
-    )
+    if metric.baseline is None:
+        return ""
+    return number(metric.baseline) + (" (other machines)" if metric.borrowed else "")
 
 
 def metric_table(metrics: Mapping[str, Metric]) -> Table:
-    rows = [
-        (
-            name,
-            number(m.value),
-            m.unit,
-            baseline(m),
-            change(m),
-            m.verdict,
-            "suspect" if m.suspect else "",
-        )
-        for name, m in metrics.items()
-        if m.verdict
-    ]
+    rows = []
+    for name, m in metrics.items():
+        if m.verdict:
+            doubt = "suspect" if m.suspect else ""
+            rows.append((name, number(m.value), m.unit, baseline(m), change(m), m.verdict, doubt))
     return Table(("Metric", "Value", "Unit", "Baseline", "Change", "Verdict", ""), rows, "lrlrr")
 
 
@@ -44,79 +36,56 @@ def metric_tables(metrics: Mapping[str, Metric]) -> list[Table]:
     return [grid.table(), metric_table({n: m for n, m in metrics.items() if grid.needs_a_row(n)})]
 
 
-def _known(*parts: tuple[object, str]) -> str:
-    """The parts whose value is known, each put into its template."""
-    shown = (text.format(number(v) if isinstance(v, float) else v) for v, text in parts if v)
-    return ", ".join(shown) or "unknown"
+def _known(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part) or "unknown"
+
+
+def _as(template: str, value: object) -> str:
+    """The value in its template, or nothing if it is unknown."""
+    return template.format(number(value) if isinstance(value, float) else value) if value else ""
+
+
+def _driver(gpu: Gpu) -> str:
+    return _known(gpu.driver, _as("CUDA up to {}", gpu.cuda))
+
+
+def _limits(gpu: Gpu, *more: str) -> str:
+    return _known(_as("{} W", gpu.power_limit_w), _as("{} MHz", gpu.sm_max_mhz), *more)
 
 
 def _gpu_rows(gpu: Gpu) -> Iterator[tuple[str, str]]:
     name, pcie = f"gpu{gpu.index}", gpu.pcie
-    yield (
-        name,
-        _known(
-            (gpu.model, "{}"),
-            (gpu.vram_gb, "{} GB"),
-            (gpu.bus_id, "at {}"),
-            (gpu.problem, "cannot be used: {}"),
-            (not gpu.visible, "hidden by CUDA_VISIBLE_DEVICES"),
-        ),
-    )
-    yield f"{name} driver", _known((gpu.driver, "{}"), (gpu.cuda, "CUDA up to {}"))
-    yield (
-        f"{name} limits",
-        _known(
-            (gpu.power_limit_w, "{} W"),
-            (gpu.sm_max_mhz, "{} MHz"),
-            (gpu.memory_max_mhz, "memory {} MHz"),
-        ),
-    )
-    yield (
-        f"{name} PCIe",
-        _known(
-            (pcie.under_load, "{} under load"),
-            (not pcie.under_load and pcie.current, "{} now"),
-            (pcie.max, "{} at most"),
-            (pcie.slot, "slot {}"),
-            (gpu.numa_node is not None and str(gpu.numa_node), "NUMA node {}"),
-        ),
-    )
+    state = (_as("cannot be used: {}", gpu.problem), not gpu.visible and _HIDDEN)
+    yield name, _known(gpu.model, _as("{} GB", gpu.vram_gb), _as("at {}", gpu.bus_id), *state)
+    yield f"{name} driver", _driver(gpu)
+    yield f"{name} limits", _limits(gpu, _as("memory {} MHz", gpu.memory_max_mhz))
+    link = _as("{} under load", pcie.under_load) or _as("{} now", pcie.current)
+    node = gpu.numa_node is not None and f"NUMA node {gpu.numa_node}"
+    yield f"{name} PCIe", _known(link, _as("{} at most", pcie.max), _as("slot {}", pcie.slot), node)
 
 
 def _card_facts(gpu: Gpu) -> dict[str, str]:
-    """Those in which the cards of one machine are usually alike."""
-    state = gpu.problem or "hidden by CUDA_VISIBLE_DEVICES" * (not gpu.visible)
-    pcie = gpu.pcie
-    return {
-        "Model": _known((gpu.model, "{}"), (gpu.vram_gb, "{} GB"), (state, "{}")),
-        "Limits": _known((gpu.power_limit_w, "{} W"), (gpu.sm_max_mhz, "{} MHz")),
-        "PCIe": _known(
-            (pcie.under_load, "{} under load"), (not pcie.under_load and pcie.max, "{} at most")
-        ),
-    }
+    """The facts in which the cards of one machine are usually alike."""
+    state = gpu.problem or (not gpu.visible and _HIDDEN)
+    link = _as("{} under load", gpu.pcie.under_load) or _as("{} at most", gpu.pcie.max)
+    model = _known(gpu.model, _as("{} GB", gpu.vram_gb), state)
+    return {"Model": model, "Limits": _limits(gpu), "PCIe": _known(link)}
 
 
 def _card_grid(gpus: Sequence[Gpu]) -> Table:
-    facts = [_card_facts(gpu) for gpu in gpus]
+    facts, half, rows = [_card_facts(gpu) for gpu in gpus], len(gpus) / 2, []
     counts = Counter(pair for each in facts for pair in each.items())
-    usual = {name for (name, _), cards in counts.items() if cards > len(gpus) / 2}
-    rows = [
-        (
-            f"gpu{gpu.index}",
-            *(
-                text + " (odd)" * (name in usual and counts[name, text] < len(gpus) / 2)
-                for name, text in each.items()
-            ),
-            gpu.bus_id or "",
-            "" if gpu.numa_node is None else str(gpu.numa_node),
-        )
-        for gpu, each in zip(gpus, facts, strict=True)
-    ]
+    usual = {name for (name, _), cards in counts.items() if cards > half}
+    for gpu, each in zip(gpus, facts, strict=True):
+        odd = {name for name in usual if counts[name, each[name]] < half}
+        cells = (f"{text} (odd)" if name in odd else text for name, text in each.items())
+        node = "" if gpu.numa_node is None else str(gpu.numa_node)
+        rows.append((f"gpu{gpu.index}", *cells, gpu.bus_id or "", node))
     return Table(("GPU", *facts[0], "Bus", "NUMA node"), rows)
 
 
-def _rows_for_all(gpus: Sequence[Gpu], with_facts: bool) -> Iterator[tuple[str, str]]:
-    for name in _card_facts(gpus[0]) if with_facts else ():
+def _rows_for_all(gpus: Sequence[Gpu]) -> Iterator[tuple[str, str]]:
+    for name in _card_facts(gpus[0]):
         cards: dict[str, list[str]] = {}
         for gpu in gpus:
             cards.setdefault(_card_facts(gpu)[name], []).append(f"gpu{gpu.index}")
@@ -125,7 +94,6 @@ def _rows_for_all(gpus: Sequence[Gpu], with_facts: bool) -> Iterator[tuple[str, 
             for text, who in cards.items()
         )
         yield f"GPUs: {name}", "; ".join(each)
-    yield "GPU driver", _known((gpus[0].driver, "{}"), (gpus[0].cuda, "CUDA up to {}"))
 
 
 def hardware_tables(hardware: Hardware) -> list[Table]:
@@ -135,60 +103,30 @@ def hardware_tables(hardware: Hardware) -> list[Table]:
 
 
 def hardware_table(hardware: Hardware, beside_grid: bool = False) -> Table:
+    gpus = hardware.gpus
+    rows = [row for gpu in gpus for row in _gpu_rows(gpu)]
+    if len(gpus) >= FEWEST_CARDS:
+        rows = [*([] if beside_grid else _rows_for_all(gpus)), ("GPU driver", _driver(gpus[0]))]
+    rows = rows or [("GPU", hardware.gpu_error or "no NVIDIA GPU")]
+    return Table(("Part", "Details"), [*rows, *_host_rows(hardware)])
+
+
+def _host_rows(hardware: Hardware) -> Iterator[tuple[str, str]]:
     cpu, memory, disk, board = hardware.cpu, hardware.memory, hardware.disk, hardware.board
-    shape = (
-        (cpu.sockets, "socket"),
-        (cpu.cores, "core"),
-        (cpu.threads, "thread"),
-        (cpu.numa_nodes, "NUMA node"),
-    )
-    rows = [row for gpu in hardware.gpus for row in _gpu_rows(gpu)]
-    if len(hardware.gpus) >= FEWEST_CARDS:
-        rows = list(_rows_for_all(hardware.gpus, not beside_grid))
-    if not rows:
-        rows.append(("GPU", hardware.gpu_error or "no NVIDIA GPU"))
-    rows += [
-        ("CPU", _known((cpu.model, "{}"), (cpu.virtual, "virtual"))),
-        ("Topology", _known(*((n and count(n, noun), "{}") for n, noun in shape))),
-        ("Usable CPUs", _known((cpu.usable, "{}"), (cpu.quota, "under a quota of {}"))),
-        (
-            "Memory",
-            _known(
-                (memory.total_gb, "{} GB"),
-                (memory.usable_gb != memory.total_gb and memory.usable_gb, "{} GB usable"),
-                (memory.shm_gb, "/dev/shm {} GB"),
-            ),
-        ),
-        (
-            "Board",
-            _known(
-                (board.vendor, "{}"),
-                (board.name, "{}"),
-                (board.product != board.name and board.product, "{}"),
-            ),
-        ),
-        (
-            "Disk",
-            _known(
-                (disk.model, "{}"),
-                (disk.filesystem, "{}"),
-                (disk.total_gb, "{} GB"),
-                (disk.free_gb, "{} GB free"),
-            ),
-        ),
-        (
-            "Network",
-            _known(
-                (hardware.network.interface, "{}"),
-                (
-                    hardware.network.link_mbps and quantity(hardware.network.link_mbps, "Mb/s"),
-                    "link {}",
-                ),
-            ),
-        ),
-        ("OS", _known((hardware.os.name, "{}"), (hardware.os.kernel, "Linux {}"))),
-    ]
-    return Table(("Part", "Details"), rows)
+    yield "CPU", _known(cpu.model, cpu.virtual and "virtual")
+    shape = {"socket": cpu.sockets, "core": cpu.cores, "thread": cpu.threads}
+    shape["NUMA node"] = cpu.numa_nodes
+    yield "Topology", _known(*(count(n, noun) for noun, n in shape.items() if n))
+    yield "Usable CPUs", _known(cpu.usable, _as("under a quota of {}", cpu.quota))
+    usable = memory.usable_gb != memory.total_gb and _as("{} GB usable", memory.usable_gb)
+    shared = _as("/dev/shm {} GB", memory.shm_gb)
+    yield "Memory", _known(_as("{} GB", memory.total_gb), usable, shared)
+    yield "Board", _known(board.vendor, board.name, board.product != board.name and board.product)
+    room = (_as("{} GB", disk.total_gb), _as("{} GB free", disk.free_gb))
+    yield "Disk", _known(disk.model, disk.filesystem, *room)
+    network = hardware.network
+    yield "Network", _known(network.interface, _as("link {:,} Mb/s", network.link_mbps))
+    yield "OS", _known(hardware.os.name, _as("Linux {}", hardware.os.kernel))
 
 
 def specifications(record: Record) -> Table:

@@ -42,18 +42,15 @@ def show(blocks: Iterable[Block], console: Console) -> None:
             case Heading(text):
                 console.print(f"\n{printable(text)}", style="bold underline")
             case Paragraph(text, lead, tone):
-                start = (
-                    printable(lead) + " " * bool(lead and text),
-                    f"bold {_STYLES.get(tone, '')}",
-                )
+                bold = f"bold {_STYLES.get(tone, '')}"
+                start = (printable(lead) + (" " if lead and text else ""), bold)
                 console.print(Text.assemble(start, printable(text)), soft_wrap=True)
             case Bullets(items):
                 for item in items:
                     console.print(f"  - {printable(item)}", soft_wrap=True)
             case Code(text):
-                console.print(
-                    Padding("\n".join(map(printable, text.splitlines())), (0, 4), expand=False)
-                )
+                lines = "\n".join(map(printable, text.splitlines()))
+                console.print(Padding(lines, (0, 4), expand=False))
             case Table() if block.rows:
                 console.print(_table(block.without_empty_columns()))
                 console.print()
@@ -70,9 +67,7 @@ def _table(table: Table) -> rich_table.Table:
             overflow="fold",
         )
     for row in table.rows:
-        drawn.add_row(
-            *(Text(printable(cell), _STYLES.get(tone_of(cell) or cell, "")) for cell in row)
-        )
+        drawn.add_row(*(Text(printable(x), _STYLES.get(tone_of(x) or x, "")) for x in row))
     return drawn
 
 

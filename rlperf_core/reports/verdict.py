@@ -78,9 +78,8 @@ def _findings(findings: Sequence[Finding], said: str, run_id: str) -> Iterator[B
     for group in groups.values():
         lines = [f"{finding.severity}: {finding.message}" for finding in group[:_FINDINGS_SHOWN]]
         if rest := group[_FINDINGS_SHOWN:]:
-            lines.append(
-                f"and {len(rest)} more: {listing([name for f in rest for name in _subjects(f)], 6)}"
-            )
+            subjects = [name for finding in rest for name in _subjects(finding)]
+            lines.append(f"and {len(rest)} more: {listing(subjects, 6)}")
         if len(findings) > 1 or findings[0].message != said:
             yield Bullets(lines)
         for rank, cause in enumerate(group[0].causes[:3]):
@@ -128,23 +127,15 @@ def verdict_blocks(record: Record) -> list[Block]:
     if dips := [name for name, metric in judgement.metrics.items() if metric.note == DIP]:
         blocks.append(Paragraph(f"{listing(dips, 6)} dipped, but recovered in a fresh process."))
     if judgement.changes:
-        blocks.append(
-            Paragraph(
-                f"{listing(list(dict.fromkeys(map(str, judgement.changes))), 12)}.",
-                f"Changed since run {judgement.last_good}:",
-            )
-        )
+        changes = listing(list(dict.fromkeys(map(str, judgement.changes))), 12)
+        blocks.append(Paragraph(f"{changes}.", f"Changed since run {judgement.last_good}:"))
     elif judgement.last_good:
         other = " other" * any(c.kind == "link" for f in judgement.findings for c in f.causes)
         said = f"No{other} hardware or software changed since run {judgement.last_good}."
         blocks.append(Paragraph(said))
     if any(metric.borrowed for metric in judgement.metrics.values()):
-        blocks.append(
-            Paragraph(
-                "This machine has no history yet, so its GPU is compared with the same "
-                "model in other machines."
-            )
-        )
+        how = "its GPU is compared with the same model in other machines"
+        blocks.append(Paragraph(f"This machine has no history yet, so {how}."))
     if cuts := record.settings.get("budget_cuts"):
         blocks.append(Paragraph(f"To fit the budget, {cuts}."))
     return [*blocks, *_left_out(record), *skipped_blocks(record)]

@@ -2,24 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Literal
 
 from filelock import FileLock
 
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.privacy import redact
-from rlperf_core.records.run import Decision, Record
+from rlperf_core.records.run import Decision, DecisionKind, Record
 from rlperf_core.store.local import Records
 from rlperf_core.store.mlflow.tracking import Syncer, SyncRequest, uri_label
 
 
 @contextmanager
 def deciding(
-    records: Records,
-    experiment: str,
-    reference: str,
-    kind: Literal["accept", "reset"],
-    reason: str | None,
+    records: Records, experiment: str, reference: str, kind: DecisionKind, reason: str | None
 ) -> Iterator[Record]:
     """Yields the run once the home has the decision. MLflow gets it after the block."""
     record = records.find(reference)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rlperf_core.errors import RlperfError, UsageError
-from rlperf_core.files import too_deep, write_atomically
+from rlperf_core.errors import UsageError
+from rlperf_core.files import store, too_deep, write_atomically
 from rlperf_core.home import Home
 from rlperf_core.records.listing import Row
 from rlperf_core.records.run import FORMAT, Record
@@ -60,12 +60,7 @@ class Records:
         return self.home.records / run_id
 
     def write(self, run_id: str, name: str, text: str) -> Path:
-        path = self.folder(run_id) / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text)
-        except OSError as error:
-            raise RlperfError(f"Cannot write {path}: {error.strerror}.") from error
+        store(path := self.folder(run_id) / name, text)
         return path
 
     def save(self, record: Record) -> None:
@@ -136,7 +131,7 @@ class Records:
         return summary
 
     def find(self, reference: str) -> Record:
-        """By a prefix of its id, by its MLflow run id, by its machine's name, or `latest`."""
+        """Find a run by a prefix of its id, its MLflow run id, its machine, or as `latest`."""
         return self.find_all([reference])[0]
 
     def find_all(self, references: Iterable[str]) -> list[Record]:

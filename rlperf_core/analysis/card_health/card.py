@@ -66,7 +66,7 @@ class CardReading(MountedCard):
     since: str  # As in "12 replays since …".
 
     def rise(self, counter: Callable[[CardState], int | None]) -> int | None:
-        """None where it cannot be known. A counter that fell was reset with its driver."""
+        """Return a counter's rise, if known. One that fell was reset with its driver."""
         now, before = counter(self.now), counter(self.earlier) if self.earlier else None
         return None if now is None or before is None or now < before else now - before
 

@@ -126,10 +126,7 @@ def fabric(card: CardReading) -> Iterator[Remark]:
 
 def pcie_replays(card: CardReading) -> Iterator[Remark]:
     # Replays come with traffic, and so at the link's full speed, whatever it idles at.
-    link, new = (
-        card.gpu.pcie.wired,
-        card.rise(lambda state: state.replays),
-    )
+    link, new = (card.gpu.pcie.wired, card.rise(lambda state: state.replays))
     if card.now.replays is None or not link:
         yield NOT_SHOWN
     elif new is None:

@@ -66,7 +66,7 @@ def examine(
 
 
 def not_checked(examinations: Sequence[Examination]) -> Iterator[str]:
-    """One sentence for the cards that lack the same."""
+    """Say which checks could not be made, in one sentence for cards that lack the same."""
     cards: dict[str, list[str]] = {}
     for each in examinations:
         if each.not_checked:

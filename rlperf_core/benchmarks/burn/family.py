@@ -1,6 +1,6 @@
 """What a sustained rate is held to, and the burn-in's part of the report."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from rlperf_core.analysis.causes import hands_on
@@ -35,9 +35,7 @@ class Sustained(Family):
     leads = loads_card = True
     role = "compute"
     needs_cpu = False
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"gpu", "torch"}
+    slowed_by = ("gpu", "torch")
 
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         for figure in figures:
@@ -112,8 +110,7 @@ def _over_time(figure: Figure, key: str) -> Line | None:
     if curve := figure.curve(key):
         points = [(point.x, point.y) for point in curve.points]
     else:
-        pairs = zip(telemetry.seconds, telemetry.series.get(key, []), strict=False)
-        points = [(at, value) for at, value in pairs if value is not None and start <= at <= end]
+        points = [(at, value) for at, value in telemetry.readings(key) if start <= at <= end]
     shown = points[:: len(points) // _MOST_POINTS + 1]
     x, y = [at - start for at, _ in shown], [value for _, value in shown]
     return Line(f"gpu{figure.numbers[0]}", x, y) if shown else None

@@ -54,7 +54,7 @@ _CLEAR_GAIN = 1.05
 
 
 def _highest(engine: Figure) -> Figure:
-    """Of the same engine's figures. A slow spell of the host only ever lowers one."""
+    """Return an engine's highest figure, since a slow spell of the host only ever lowers one."""
     return max(reversed(_settings_tried(engine)), key=lambda figure: figure.value)
 
 
@@ -71,7 +71,7 @@ def to_advise(engine: Figure) -> Figure:
 
 
 def by_rate(usual: Iterable[Figure]) -> list[Figure]:
-    """Each sound engine at its best, the fastest first."""
+    """Return each sound engine's best figure, the fastest first."""
     return sorted((_highest(f) for f in usual if f.is_sound), key=lambda figure: -figure.value)
 
 
@@ -134,9 +134,7 @@ class Engines(Family):
 class MujocoEngines(Engines):
     name = "mujoco_engine"
     title = MUJOCO
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"mujoco", "envpool"}
+    slowed_by = ("mujoco", "envpool")
 
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
         yield table([row(figure.name, figure) for figure in figures if figure.judged], "steps/s")

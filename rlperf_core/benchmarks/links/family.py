@@ -1,6 +1,6 @@
 """What links between GPUs are held to, why they can be slow, and their part of the report."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from operator import attrgetter
 
 from rlperf_core.analysis import causes
@@ -64,9 +64,7 @@ class _Links(Family):
     needs_cpu = False
     noise = 0.03
     fail = 0.2
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"gpu", "torch"}
+    slowed_by = ("gpu", "torch")
 
     def causes(self, case: Case) -> Iterator[Suspicion]:
         figure, hardware = case.figure, case.figure.hardware

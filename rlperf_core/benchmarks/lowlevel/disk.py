@@ -6,7 +6,7 @@ import mmap
 import os
 import random
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -27,12 +27,10 @@ class DiskSpeed(LowLevel):
     name = "disk"
     noise = 0.15
     needs_cpu = False
+    slowed_by = ("disk",)
 
     def claim(self, figure: Figure) -> str | None:
         return "disk_mb_s" if figure.labels.get("direction") == "read" else None
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"disk"}
 
 
 class _BlockFile:

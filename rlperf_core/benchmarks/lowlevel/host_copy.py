@@ -1,6 +1,6 @@
 """What copies between the host and a GPU are held to, and why they can be slow."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from rlperf_core.analysis import causes
@@ -37,6 +37,7 @@ class HostCopy(LowLevel):
     gates = True
     fail = 0.2
     needs_cpu = False
+    slowed_by = ("gpu", "torch")
 
     def thresholds(self, labels: Labels) -> Thresholds:
         usual = super().thresholds(labels)
@@ -69,9 +70,6 @@ class HostCopy(LowLevel):
     def claim(self, figure: Figure) -> str | None:
         plain = _is_pinned(figure.labels) and "when" not in figure.labels
         return "pcie_gb_s" if plain and figure.labels.get("direction") == "h2d" else None
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"gpu", "torch"}
 
     def findings(self, figures: Sequence[Figure]) -> Iterator[Finding]:
         for figure, path in _paths(figures):
@@ -110,7 +108,7 @@ class HostCopy(LowLevel):
 
 
 def _paths(figures: Sequence[Figure]) -> list[tuple[Figure, PciePath]]:
-    """One for each card, from its first pinned copy."""
+    """Return each card's first pinned copy, and the path that it took."""
     found: dict[int, tuple[Figure, PciePath]] = {}
     for figure in figures:
         if figure.judged and _has_the_link(figure.labels) and (path := PciePath.of(figure)):
@@ -129,13 +127,9 @@ def _trained_down(case: Case) -> Iterator[Suspicion]:
         action = "Reseat the card and its riser, and check the slot's speed in the BIOS."
         if path.host_is_stuck:
             action = "Set the slot's speed to its highest in the BIOS, or use another slot."
-        yield Suspicion(
-            0.95 if path.is_full else 0.6,  # Then the link is the whole story.
-            "link",
-            "the PCIe link trained down",
-            evidence,
-            hands_on(case.figure.hardware, action),
-        )
+        strength = 0.95 if path.is_full else 0.6  # A link that is full explains the whole loss.
+        action = hands_on(case.figure.hardware, action)
+        yield Suspicion(strength, "link", "the PCIe link trained down", evidence, action)
 
 
 def _bridge(case: Case) -> Iterator[Suspicion]:
@@ -143,14 +137,10 @@ def _bridge(case: Case) -> Iterator[Suspicion]:
         return
     is_unexplained = _has_the_link(case.figure.labels) and not path.is_full and not case.then.link
     if path.bridge and path.is_full:
-        yield Suspicion(
-            0.9,
-            "bridge",
-            "a narrow bridge upstream",
-            f"a hop above the slot is {path.bridge}, which carries at most "
-            f"{path.bridge.limit:.1f} GB/s",
-            hands_on(case.figure.hardware, "Move the card to a slot that is wired to the CPU."),
-        )
+        most = f"{path.bridge.limit:.1f} GB/s"
+        evidence = f"a hop above the slot is {path.bridge}, which carries at most {most}"
+        action = hands_on(case.figure.hardware, "Move the card to a slot that is wired to the CPU.")
+        yield Suspicion(0.9, "bridge", "a narrow bridge upstream", evidence, action)
     elif path.is_hidden and is_unexplained:
         yield Suspicion(
             0.5,
@@ -164,13 +154,9 @@ def _bridge(case: Case) -> Iterator[Suspicion]:
 
 def _link_errors(case: Case) -> Iterator[Suspicion]:
     if (case.now.replays or 0) >= 20:  # Healthy links replay now and then.
-        yield Suspicion(
-            0.7,
-            "replays",
-            "errors on the PCIe link",
-            f"{case.now.replays} packets were replayed while it was measured",
-            hands_on(case.figure.hardware, "Reseat the card, and replace its riser."),
-        )
+        evidence = f"{case.now.replays} packets were replayed while it was measured"
+        action = hands_on(case.figure.hardware, "Reseat the card, and replace its riser.")
+        yield Suspicion(0.7, "replays", "errors on the PCIe link", evidence, action)
 
 
 def _wrong_node(case: Case) -> Iterator[Suspicion]:

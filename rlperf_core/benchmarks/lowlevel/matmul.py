@@ -1,7 +1,7 @@
 """Dense matrix products."""
 
 import re
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -42,6 +42,7 @@ class GpuProducts(LowLevel):
     needs_cpu = False
     loads_card = True
     details = ("seconds",)
+    slowed_by = ("gpu", "torch")
 
     def limit(self, figure: Figure) -> Limit | None:
         if not (gpu := figure.gpu) or gpu.mig_uuid:
@@ -64,18 +65,13 @@ class GpuProducts(LowLevel):
     def claim(self, figure: Figure) -> str | None:
         return "tflops" if figure.labels.get("precision") == "fp32" else None
 
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"gpu", "torch"}
-
 
 class CpuProducts(LowLevel):
     name = "cpu_matmul"
     noise = 0.06
     shares_the_host = True
     details = ("seconds",)
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"torch"}
+    slowed_by = ("torch",)
 
 
 class Matmul(Benchmark):

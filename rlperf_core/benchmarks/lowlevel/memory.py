@@ -1,6 +1,6 @@
 """Memory bandwidth of the GPU and of the host."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from pydantic import Field
@@ -18,6 +18,7 @@ from rlperf_core.records.summary import Card
 class GpuBandwidth(LowLevel):
     name = "gpu_memory"
     needs_cpu = False
+    slowed_by = ("gpu", "torch")
 
     def siblings(self, figure: Figure) -> Hashable | None:
         return figure.gpu.model if figure.gpu else None
@@ -25,17 +26,12 @@ class GpuBandwidth(LowLevel):
     def borrows(self, figure: Figure, theirs: Card) -> bool:
         return True
 
-    def topics(self, figure: Figure) -> Collection[str]:
-        return {"gpu", "torch"}
-
 
 class HostBandwidth(LowLevel):
     name = "host_memory"
     noise = 0.06
     shares_the_host = True
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return ()
+    slowed_by = ()
 
 
 class GpuMemory(Benchmark):
@@ -93,7 +89,5 @@ class HostMemory(Benchmark):
                 raise wrong_result(context, (), evidence)
 
         yield Workload(
-            step=lambda: np.copyto(target, source),
-            work=source.nbytes / 1e9,
-            check=check,
+            step=lambda: np.copyto(target, source), work=source.nbytes / 1e9, check=check
         )

@@ -2,7 +2,7 @@
 
 import time
 import urllib.request
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pydantic import Field
@@ -20,12 +20,10 @@ _SMALLEST_FILE = 10**7
 class NetworkSpeed(LowLevel):
     name = "network"
     noise = 0.15
+    slowed_by = ()
 
     def claim(self, figure: Figure) -> str | None:
         return "network_mbps"
-
-    def topics(self, figure: Figure) -> Collection[str]:
-        return ()
 
 
 class Download(Benchmark):

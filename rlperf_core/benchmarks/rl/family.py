@@ -45,7 +45,7 @@ class _Workload(NamedTuple):
 
 
 def _workloads(run: Figures) -> list[_Workload]:
-    """The actor-critic is only a quick check, and nothing that people train."""
+    """Return what was trained, apart from the actor-critic, which is only a quick check."""
     found = (figure.labels for figure in run.of(Training) if "task" in figure.labels)
     pairs = dict.fromkeys(_Workload(str(each["algorithm"]), str(each["task"])) for each in found)
     return [workload for workload in pairs if workload.algorithm != "actor_critic"]
@@ -95,10 +95,8 @@ class Training(Family):
         for figure in figures:
             metric = record.metrics[figure.name]
             details = [learning_details(figure), metric.suspect and f"suspect: {metric.suspect}"]
-            spread = interval(metric.low, metric.high)
-            rows.append(
-                (figure.name, number(figure.value), spread, "; ".join(filter(None, details)))
-            )
+            spread, said = interval(metric.low, metric.high), "; ".join(filter(None, details))
+            rows.append((figure.name, number(figure.value), spread, said))
         yield Table(("Workload", "Steps/s", "Interval", "Details"), rows, "lrr")
         for figure in figures:
             if (curve := figure.curve("learning")) and len(curve.points) > 2:

@@ -34,7 +34,7 @@ def _stored(records: Records, machines: set[str]) -> list[Record]:
 def find_earlier(
     records: Records, runs: Sequence[tuple[Found, Record]], text: str, is_named: bool
 ) -> dict[str, Record]:
-    """By the id of each new record. `is_named` says that the user gave their machine."""
+    """Map each new record's id to its earlier import. `is_named`: the user gave the machine."""
     earlier = {new.id: records.load(new.id) for _, new in runs if records.has(new.id)}
     if not (
         missing := [(found, new) for found, new in runs if new.id not in earlier and not found.id]
@@ -85,7 +85,7 @@ def _kept_source(records: Records, keeper: str) -> str | None:
 
 
 def take_place_of(old: Record, new: Record, is_dated: bool) -> None:
-    """Its id, its decisions and its place in a baseline stay."""
+    """Give a new record the id, the decisions and the baseline place of its earlier import."""
     new.id, new.decisions, new.tracking = old.id, old.decisions, old.tracking
     new.machine = old.machine if new.machine.startswith(UNNAMED) else new.machine
     new.reason = old.reason if new.reason.endswith(new.settings["source"]["file"]) else new.reason

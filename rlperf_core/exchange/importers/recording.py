@@ -15,7 +15,7 @@ from rlperf_core.records.run import IMPORTED, Finding, Metric, Record
 
 
 def fingerprint(found: Found, machine: str | None, position: int, repeat: int = 0) -> str:
-    """From the values, so that a file saved again, or a table that grew, adds nothing twice."""
+    """Hash the values, so that a file saved again, or a table that grew, adds nothing twice."""
     values = sorted((name, f"{figure.value:.9g}") for name, figure in found.figures.items())
     identity = repr((found.tool, machine or found.machine, found.started or position, values))
     identity += "" if found.figures else repr(found.failures)

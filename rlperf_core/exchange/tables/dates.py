@@ -33,7 +33,7 @@ def from_number(text: str) -> datetime | None:
 
 
 def readings(texts: Sequence[str], day_first: bool | None = None) -> list[Dates]:
-    """One reading, or two where nothing tells 01/02 from 02/01. Dates with no zone are UTC."""
+    """Read dates, in both ways if nothing tells 01/02 from 02/01. With no zone they are UTC."""
     found = [match for text in set(texts) if (match := _DAY_AND_MONTH.match(text))]
     ways = {True for match in found if int(match[1]) > 12 or match[2] == "."}
     ways |= {False for match in found if int(match[3]) > 12}
@@ -85,6 +85,6 @@ def _by_dateparser(texts: list[str], day_first: bool) -> Iterator[datetime | Non
 
 
 def without_years(texts: Sequence[str]) -> Dates:
-    """For "3 Mar" and "10:30", which give an order only until the year or the day turns."""
+    """Read "3 Mar" and "10:30", which give an order only until the year or the day turns."""
     whole = [f"2000-01-01 {t}" if re.match(r"\d\d?:", t) else f"{t} 2000" for t in texts]
     return _by_pandas(whole, False) if all(map(re.compile(r"\d").search, texts)) else []

@@ -18,7 +18,7 @@ def numbers_in(texts: Sequence[str]) -> list[cells.Cell]:
 
 
 def why_not_judged(name: str, numbers: list[cells.Cell], roles: Collection[Role | None]) -> str:
-    """Nothing, for a metric. `roles` are those of all the columns."""
+    """Say why a column is no metric, or return nothing. `roles` are those of all columns."""
     role = role_of(name)
     if role in ("counter", "clock", "date") and _only_counts(name, numbers, "counter" in roles):
         return "a counter"

@@ -87,9 +87,8 @@ def metrics(record: Record) -> list[Metric]:
     for result in record.benchmarks:
         for name, curve in result.curves.items():
             points += [(name, point.y, int(point.x)) for point in curve.points]
-        for name, values in result.telemetry.series.items():
-            pairs = zip(result.telemetry.seconds, values, strict=False)
-            timed = [(int((elapsed + t) * 1000), value) for t, value in pairs if value is not None]
+        for name in result.telemetry.series:
+            timed = [(int((elapsed + t) * 1000), x) for t, x in result.telemetry.readings(name)]
             series.setdefault(name, []).extend(timed)
         elapsed += result.seconds
     is_plain = record.verdict == "pass" and record.profile != "burn"

@@ -96,7 +96,7 @@ class Pull:
             self._bring(self._state_of(machine))
 
     def _state_of(self, machine: str) -> Iterator[Run]:
-        """Its latest runs, the latest of each profile, and where a trouble of that one began."""
+        """Fetch a machine's latest runs, each profile's latest, and where its trouble began."""
         # Without quotes in the name, `=` spares us other machines that its `_` or `%` would match.
         is_plain = quoted(machine) == f"'{machine}'"
         ours = f"tags.machine {'=' if is_plain else 'LIKE'} {quoted(machine)}"

@@ -155,7 +155,7 @@ class Syncer:
         return reply
 
     def _reply(self, label: str) -> Reply | str:
-        """Or why there is none."""
+        """Return the worker's reply, or the reason why there is none."""
         replies = self._worker.process.stdout if self._worker else None
         if not self._worker or not replies or not select.select([replies], [], [], _DEADLINE)[0]:
             return f"MLflow at {label} does not answer"

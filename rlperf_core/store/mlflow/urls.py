@@ -34,7 +34,7 @@ def announcing_ui(home: Home, pid: int, port: int) -> Iterator[None]:
 
 
 def ui_port(home: Home) -> int | None:
-    """Of this home's running `rlperf ui`."""
+    """Return the port of this home's running `rlperf ui`."""
     with suppress(OSError, ValueError, LookupError, TypeError, psutil.Error):
         found = json.loads((home.root / _UI_FILE).read_bytes())
         if found["server"] == _who(home, found["server"][1]):

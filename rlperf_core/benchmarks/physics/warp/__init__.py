@@ -75,7 +75,7 @@ class Warp(Benchmark):
         return Robots(self.seed)
 
     def swept(self) -> list[int]:
-        """In steps of four, from far below its own number of worlds to one step above."""
+        """The numbers of worlds to try: in steps of four, from far below its own to one above."""
         sizes = {self.worlds * 4 // 4**power for power in range(6)} - {0}
         return sorted(sizes) if self.sweep else []
 

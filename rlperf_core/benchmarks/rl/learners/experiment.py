@@ -53,7 +53,7 @@ class Stepper(Callback):  # type: ignore[misc]
         return outcome
 
     def warmed_up(self) -> Self:
-        """After one shortened iteration, which loads everything lazy."""
+        """Run one shortened iteration, which loads everything lazy, and return the stepper."""
         config = self.experiment.config
         passes = config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps
         config.on_policy_n_minibatch_iters, config.off_policy_n_optimizer_steps = 1, 10

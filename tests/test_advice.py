@@ -89,6 +89,9 @@ def test_a_setting_that_clearly_won_by_turns_is_advised_though_it_then_read_lowe
     assert f"num_envs={envs}," in advice.code
     assert advice.answer.startswith("EnvPool async, at 8,000 ")
     assert ("1.30× as fast as the usual ones" in advice.answer) == (gain == 1.3)
+    assert ("read lower when timed alone" in advice.answer) == (gain == 1.3)
+    word = "EnvPool async's two rates give 0.88×, which disagrees with the 1.30× timed side by side"
+    assert (word in markdown.render(run_report(record))) == (gain == 1.3)
 
 
 def test_the_mujoco_section_has_each_curve_its_limit_and_the_fit():

@@ -1,13 +1,20 @@
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import count, cycle
 
+import psutil
 import pytest
 from scipy.stats import binom
 
+from rlperf_core.benchmarks.envs.engine import Setting
+from rlperf_core.benchmarks.envs.pool import Async
 from rlperf_core.config.settings import Settings
+from rlperf_core.harness import parallel, sampling
+from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
-from rlperf_core.harness.search import climbing, duel
+from rlperf_core.harness.search import climbing, duel, rates_by_turns
 from rlperf_core.records.results import Sample
 
 
@@ -83,23 +90,50 @@ def test_the_search_climbs_while_the_machine_slows_and_respects_its_time(seconds
     assert open_now == set()
 
 
-def test_a_duel_does_not_count_what_a_pool_got_ready_during_its_pause():
-    ready = 0
+def measured_by_turns(context, *workloads):
+    cases = {str(at): nullcontext(each) for at, each in enumerate(workloads)}
+    Meter(Async(name="x"), context).measure_by_turns(cases)
 
-    def time_rival(step, repeats):
-        nonlocal ready
-        ready = 3
-        return 0.01 * repeats
 
-    def time_pool(step, repeats):
-        nonlocal ready
-        waited, ready = max(0, repeats - ready), max(0, ready - repeats)
-        return 0.01 * waited + 1e-9
+@pytest.mark.parametrize(
+    "take_turns",
+    [
+        lambda context, *workloads: duel(*workloads),
+        lambda context, *workloads: rates_by_turns(workloads),
+        measured_by_turns,
+    ],
+    ids=["duel", "curve", "figures"],
+)
+def test_an_asynchronous_pool_does_no_work_in_its_rivals_turn(context, take_turns):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
 
-    def workload(timer, ahead=0):
-        return Workload(step=None, work=1, check=None, timer=timer, ahead=ahead)
+    def look():
+        states.extend(psutil.Process(thread).status() for thread in pools_threads)
+        time.sleep(0.01)
 
-    assert duel(workload(time_rival), workload(time_pool, ahead=3)) == pytest.approx(1)
+    engine = Async(name="x", env="HalfCheetah-v4", atari=False, kwargs={"frame_skip": 100})
+    engine.make(Setting(1, 1, 1)).close()  # Importing may start threads too.
+    states, others = [], threads()
+    with engine.open(Setting(workers=2, envs=6, batch=2), context) as pool:
+        pools_threads = threads() - others
+        take_turns(context, pool, Workload(step=look, work=1, check=lambda: None))
+    assert set(states) == {psutil.STATUS_SLEEPING}
+
+
+def test_a_pool_is_charged_for_the_work_that_it_leaves_running(monkeypatch):
+    """It hands over three ready steps at once, and needs 10 ms for each."""
+    monkeypatch.setattr(sampling, "wait_for_threads", lambda: 3 * 0.01)
+    steady = Workload(step=None, work=1, check=None, timer=lambda _, steps: 0.01 * steps)
+    pool = replace(steady, timer=lambda _, steps: 0.01 * (steps - 3), ahead=3)
+    assert duel(steady, pool) == pytest.approx(1)
+
+
+def test_a_groups_window_includes_the_work_that_a_pool_leaves_running(monkeypatch):
+    monkeypatch.setattr(parallel, "wait_for_threads", lambda: 60)
+    pool = Workload(step=lambda: None, work=1, check=lambda: None, ahead=3)
+    with parallel.process_group([lambda: nullcontext(pool)]) as group:
+        assert group.window(0).seconds >= 60
 
 
 def test_an_hour_of_sampling_lasts_an_hour():

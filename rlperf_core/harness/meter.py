@@ -41,7 +41,7 @@ class _Turn:
 
     def take(self) -> None:
         self.watch.begin()
-        self.samples.append(self.sampler.take())
+        self.samples.append(self.sampler.take_turn())
         self.watch.pause()
 
     def stop_reason(self, policy: Sampling) -> StopReason | None:

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from rlperf_core.harness.sampling import Windowed, Workload
+from rlperf_core.harness.sampling import Windowed, Workload, wait_for_threads
 from rlperf_core.harness.workers import Workers
 from rlperf_core.records.results import Curve, Measurement, Sample
 
@@ -40,7 +40,8 @@ def _work(workload: Workload, start: float, end: float) -> tuple[float, float]:
     while not steps or time.monotonic() < end:
         workload.step()
         steps += 1
-    return steps * workload.work * workload.useful(), time.monotonic()
+    ended = time.monotonic() + (wait_for_threads() if workload.ahead else 0)
+    return steps * workload.work * workload.useful(), ended
 
 
 class _Group:

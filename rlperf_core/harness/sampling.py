@@ -1,9 +1,12 @@
 """Warming up, sampling, and deciding when to stop."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,6 +18,7 @@ Timer = Callable[[Callable[[], object], int], float]
 
 _MAX_SAMPLES = 400  # Once `min_seconds` has passed.
 _EXACT_UP_TO = 1000
+_QUEUES_IN_A_TURN = 4  # So that filling and emptying its queue is a small part of a pool's turn.
 
 
 class Sampling(BaseModel):
@@ -33,6 +37,21 @@ def wall_timer(step: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats):
         step()
     return time.perf_counter() - start
+
+
+def wait_for_threads() -> float:
+    """Wait until the other threads of this process sleep, and return the seconds that they ran.
+
+    No asynchronous pool can be told to pause, and ale-py's cannot be drained either.
+    """
+    start = end = time.perf_counter()
+    for thread in Path("/proc/self/task").iterdir():
+        if thread.name != str(threading.get_native_id()):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                while (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R"):
+                    time.sleep(0.0002)
+                    end = time.perf_counter()
+    return end - start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +78,7 @@ class Workload(Prepared):
     repeats: int | None = None  # Steps in a block, where the method fixes them.
     loads_link: bool = False  # The step copies over PCIe, so the link can be read under load.
     useful: Callable[[], float] = lambda: 1.0  # The share of the work so far that counts.
-    ahead: int = 0  # Steps that it gets ready during a pause, as an asynchronous pool does.
+    ahead: int = 0  # Steps that its threads go on with after `step` returns, as a pool's do.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,27 +130,39 @@ class Sampler:
         seconds = job.timer(job.step, repeats)
         return Sample(work=job.work * repeats * job.useful(), seconds=seconds)
 
+    def take_turn(self) -> Sample:
+        """Take a sample that leaves no work running, so that a rival has the CPUs to itself.
+
+        A pool's turn lasts until its threads have finished. It then begins and ends with all of
+        its steps ready, so the work that is counted is the work that was done in that time.
+        """
+        if isinstance(job := self._prepared, Windowed) or not job.ahead:
+            return self.take()
+        self._repeats = max(self._repeats, _QUEUES_IN_A_TURN * job.ahead)
+        sample = self.take()
+        return Sample(work=sample.work, seconds=sample.seconds + wait_for_threads())
+
     def warm_up(self) -> list[Sample]:
         """Run until warm, and size the blocks from what that shows."""
         if isinstance(self._prepared, Windowed) and not self._prepared.needs_warmup:
             return []
-        warmups = [self._warm_block()]
+        warmups = [self._resize(self.take_turn())]
         # The first block may be nothing but lazy initialisation, so it does not count as warming.
         start = self._clock()
         while self._clock() - start < self._policy.warmup_seconds:
-            warmups.append(self._warm_block())
+            warmups.append(self._resize(self.take_turn()))
         return warmups
 
     def take_after_pause(self) -> Sample:
-        """First wake its threads, and use up what it got ready meanwhile."""
-        if isinstance(job := self._prepared, Workload):
-            job.timer(job.step, max(job.ahead + 1, self._repeats // 4))
-        else:
+        """Wake the workload's threads with a few steps that are not timed, then take a turn."""
+        if isinstance(job := self._prepared, Windowed):
             self.warm_up()
-        return self._warm_block()
+        elif not job.ahead:
+            job.timer(job.step, max(1, self._repeats // 4))
+        return self._resize(self.take_turn())
 
-    def _warm_block(self) -> Sample:
-        sample = self.take()
+    def _resize(self, sample: Sample) -> Sample:
+        """Size the next block from this one."""
         wanted = self._repeats * self._policy.block_seconds / sample.seconds
         self._repeats = max(1, min(round(wanted), self._repeats * 10))
         return sample

@@ -25,11 +25,11 @@ def duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> floa
 
 
 def rates_by_turns(workloads: Sequence[Workload | Windowed]) -> list[float]:
-    """For the points of a curve."""
+    """Each workload's rate, from short turns that share their conditions."""
     samplers = [Sampler(workload, _TURN) for workload in workloads]
     for sampler in samplers * 3:
         sampler.warm_up()
-    rounds = [[sampler.take().rate for sampler in samplers] for _ in range(_ROUNDS)]
+    rounds = [[sampler.take_turn().rate for sampler in samplers] for _ in range(_ROUNDS)]
     return [median(rates) for rates in zip(*rounds, strict=True)]
 
 

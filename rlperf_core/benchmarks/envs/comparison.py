@@ -71,5 +71,5 @@ class OwnEngines(Engines):
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
         for name, usual in _by_workload(figures).items():
             yield Paragraph(f"{usual[0].result.parameters['env']}, with random actions.", name)
-            rows = [family.row(_LABELS[str(each.labels["engine"])], each) for each in usual]
-            yield family.table(rows, usual[0].measurement.unit)
+            engines = {_LABELS[str(each.labels["engine"])]: each for each in usual}
+            yield from family.table(engines, usual[0].measurement.unit)

@@ -1,5 +1,6 @@
 """Environment engines: their advice, and their part of the report."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.family import Family
@@ -51,6 +52,7 @@ ENGINES = {
 
 
 _CLEAR_GAIN = 1.05
+_DISAGREEMENT = 1.1
 
 
 def _highest(engine: Figure) -> Figure:
@@ -86,18 +88,25 @@ def the_winner(ranked: Sequence[Figure], labels: Mapping[str, str]) -> str:
             else f"reaches {second.value / first.value:.0%} of that."
         )
     if (advised := to_advise(first)).name != first.name and (gain := advised.extra("gain")):
-        answer += f" The settings below were {gain.value:.2f}× as fast as the usual ones."
+        answer += (
+            f" The settings below were {gain.value:.2f}× as fast as the usual ones when timed "
+            "side by side, though they read lower when timed alone."
+        )
     return answer
+
+
+def rom_name(game: str) -> str:
+    """MsPacman is ms_pacman."""
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", game).lower()
 
 
 def atari_code(best: Figure) -> str:
     chosen, game = best.measurement.settings, str(best.result.parameters.get("env", "Pong"))
-    rom = "".join(f"_{c.lower()}" if c.isupper() else c for c in game).lstrip("_")
     each = {k: chosen[k] // chosen.get("processes", 1) for k in ("workers", "envs", "batch")}
-    return ENGINES[str(best.labels["engine"])][1].format(game=game, rom=rom, **each)
+    return ENGINES[str(best.labels["engine"])][1].format(game=game, rom=rom_name(game), **each)
 
 
-def row(label: str, usual: Figure) -> tuple[str, ...]:
+def _row(label: str, usual: Figure) -> tuple[str, ...]:
     best = to_advise(usual)
     stated, gain = best.measurement, best.extra("gain")
     how = "workers {workers}, envs {envs}, batch {batch}"
@@ -111,14 +120,23 @@ def row(label: str, usual: Figure) -> tuple[str, ...]:
     )
 
 
-def table(rows: Sequence[Sequence[str]], unit: str) -> Table:
-    header = (
-        "Interval",
-        "Settings",
-        "With the usual settings",
-        "Best over usual, timed side by side",
-    )
-    return Table(("Engine", f"Best {unit}", *header), rows, "lrrlrr")
+def table(
+    engines: Mapping[str, Figure], unit: str, absent: Sequence[Sequence[str]] = ()
+) -> Iterator[Block]:
+    """A row for each engine's usual figure, and a word on each row whose figures disagree."""
+    beside = ("With the usual settings", "Best over usual, timed side by side")
+    rows = [*(_row(label, usual) for label, usual in engines.items()), *absent]
+    yield Table(("Engine", f"Best {unit}", "Interval", "Settings", *beside), rows, "lrrlrr")
+    for label, usual in engines.items():
+        best = to_advise(usual)
+        gain, apart = best.extra("gain"), best.value / usual.value
+        if gain and not 1 / _DISAGREEMENT <= gain.value / apart <= _DISAGREEMENT:
+            yield Paragraph(
+                f"{label}'s two rates give {apart:.2f}×, which disagrees with the "
+                f"{gain.value:.2f}× timed side by side. The rates were measured one after the "
+                "other, so any change in the machine's own speed is in their ratio. Measure "
+                "again on a quiet machine before you rely on either."
+            )
 
 
 class Engines(Family):
@@ -137,7 +155,7 @@ class MujocoEngines(Engines):
     slowed_by = ("mujoco", "envpool")
 
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
-        yield table([row(figure.name, figure) for figure in figures if figure.judged], "steps/s")
+        yield from table({figure.name: figure for figure in figures if figure.judged}, "steps/s")
 
 
 class AtariEngines(Engines):
@@ -165,11 +183,12 @@ class AtariEngines(Engines):
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
         usual = {str(figure.labels.get("engine")): figure for figure in figures if figure.judged}
         labels = {name: name for name in usual} | {name: each[0] for name, each in ENGINES.items()}
-        rows = [row(labels[engine], figure) for engine, figure in usual.items()]
-        for engine in ENGINES:
-            if engine not in usual and (result := record.benchmark(f"atari.{engine}")):
-                rows.append((labels[engine], "–", "", f"{result.status}: {result.reason}", "", ""))
-        yield table(rows, "frames/s")
+        absent = [
+            (labels[engine], "–", "", f"{result.status}: {result.reason}", "", "")
+            for engine in ENGINES
+            if engine not in usual and (result := record.benchmark(f"atari.{engine}"))
+        ]
+        yield from table({labels[engine]: f for engine, f in usual.items()}, "frames/s", absent)
         lines = [
             Line(labels[engine], [p.x for p in curve.points], [p.y for p in curve.points])
             for engine, figure in usual.items()

@@ -1,6 +1,5 @@
 """Gymnasium's two vector environments, and ale-py's own."""
 
-import re
 import resource
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlperf_core.benchmarks.envs import engine
 from rlperf_core.benchmarks.envs.engine import Engine, Setting
+from rlperf_core.benchmarks.envs.family import rom_name
 from rlperf_core.harness.benchmark import BadParameter, Context
 from rlperf_core.harness.sampling import Workload
 
@@ -102,11 +102,6 @@ class Subprocess(ForLoop):
         from gymnasium.vector import AsyncVectorEnv
 
         return AsyncVectorEnv([self.make] * count, context="fork")
-
-
-def rom_name(game: str) -> str:
-    """MsPacman is ms_pacman."""
-    return re.sub(r"(?<=.)([A-Z])", r"_\1", game).lower()
 
 
 class AleVector(Engine):

@@ -1,10 +1,13 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pynvml
 import pytest
 from hypothesis import settings
 
+import warm.client
+import warm.session
 from driving import Machine, need_simulated_cuda
 from rlperf_core.hardware.discovery import discover
 from rlperf_core.harness.benchmark import Context
@@ -27,6 +30,19 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 opt_out_of_telemetry()
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers share those of their controller.
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(warm.session.interpreters())
+    warm.client.install()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_interpreters(request, monkeypatch):
+    if request.node.get_closest_marker("fresh"):
+        monkeypatch.delenv(warm.FOLDER)
 
 
 @pytest.fixture

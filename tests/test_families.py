@@ -8,9 +8,11 @@ from xml.etree import ElementTree
 import pytest
 
 from builders import H100, POLICY, judged, results, run, steady
+from rlperf_core import api
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.judge import judge
 from rlperf_core.benchmarks.families import identify
+from rlperf_core.benchmarks.rl.family import Training
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.results import BenchmarkResult, Failure
 from rlperf_core.records.summary import Summary
@@ -135,3 +137,30 @@ def test_a_figure_of_an_unknown_family_is_judged_and_shown():
     assert "## Other results\n\n| Metric | Verdict | Median |" in markdown.render(
         run_report(record)
     )
+
+
+def test_a_stored_judgement_cannot_be_changed_through_its_reader():
+    record = run(H100 | {"gpu0.h2d.pinned": 10}, steady(H100))
+    Judgement.of(record).findings[0].severity = "warn"
+    assert record.findings[0].severity == "fail"
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(280, "fail"), (360, "warn"), (398, "pass")])
+def test_a_loss_of_all_reduce_gets_the_same_verdict_in_a_run_and_in_check(value, verdict, tmp_path):
+    history = steady({"links.all_reduce": 400}, runs=20)
+    rows = [*(each.value("links.all_reduce") for each in history), value]
+    table = tmp_path / "runs.csv"
+    table.write_text("run,links.all_reduce\n" + "".join(f"{n},{x}\n" for n, x in enumerate(rows)))
+    now = {"links.all_reduce": value}
+    assert [run(now, history, again=now).verdict, api.check(table).verdict] == [verdict] * 2
+
+
+def test_two_tasks_of_one_algorithm_are_two_workloads():
+    record = run({"rl.ppo.reference.cpu": 5000})
+    [result] = results({"rl.ppo.reference.cpu": 300})
+    figure = result.measurements.pop(result.name)
+    figure.labels |= {"task": "Pong"}
+    result.name, result.measurements = "rl.pong", {"rl.pong": figure}
+    record.add(result)
+    rates = Training().step_rates(POLICY.figures(judged(record)))
+    assert (rates["reference PPO"], rates["reference PPO on Pong"]) == (5000, 300)

@@ -1,15 +1,19 @@
 """Records and histories made from plain numbers."""
 
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from itertools import count
 
 from rlperf_core.analysis.baseline import History
 from rlperf_core.analysis.diagnose import diagnose
 from rlperf_core.analysis.expectations import Expect
 from rlperf_core.analysis.judge import Policy, judge
+from rlperf_core.benchmarks.catalogue import catalogue
 from rlperf_core.benchmarks.families import identify
+from rlperf_core.benchmarks.lowlevel.transfer import TransferFromNode
+from rlperf_core.own.command import Command
 from rlperf_core.records.hardware import Cpu, Gpu, Hardware, Link, Pcie
-from rlperf_core.records.results import BenchmarkResult, Conditions, Measurement, Sample
+from rlperf_core.records.results import GPU, BenchmarkResult, Conditions, Measurement, Sample
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary, cards_of
 
@@ -43,11 +47,40 @@ def gpu(
     return Gpu(index=index, name=name, pcie=pcie, **{"uuid": f"GPU-{index}", **usual, **more})
 
 
-def results(values, **conditions):
+@cache
+def _built_in(index):
+    """The benchmarks of a machine with this card, and another one to link it with."""
+    pair = Hardware(gpus=[gpu(index), gpu(index + 1)])
+    found = [*catalogue(pair, "full"), *catalogue(pair, "burn")]
+    nodes = [TransferFromNode(name=f"gpu{index}.node{n}.h2d", gpu=index, node=n) for n in (0, 1)]
+    return found + nodes
+
+
+def _benchmark_of(metric, on_gpu):
+    """The real benchmark that gives this figure, if there is one."""
+    if metric.startswith("custom."):
+        return Command(name=".".join(metric.split(".")[:2]), command="true", pattern="(.)")
+    return next((b for b in _built_in(on_gpu or 0) if f"{metric}.".startswith(f"{b.name}.")), None)
+
+
+def _describe(result, metric, benchmark):
+    figure = result.measurements[metric]
+    result.packages, result.full_load = benchmark.package_names(), benchmark.full_load_seconds()
+    figure.family = benchmark.family_name()
+    if benchmark.stage != "links":  # Those ask the driver for their labels.
+        figure.labels = benchmark.figure_labels(metric.removeprefix(benchmark.name).lstrip("."))
+    if benchmark.gpu is not None:
+        figure.labels = {GPU: benchmark.gpu, **figure.labels}
+
+
+def results(values, old=False, **conditions):
+    """Figures state what their real benchmarks do. `old` ones state nothing, as in old records."""
     grouped = {}
     for metric, value in values.items():
         parts = metric.split(".")
-        name = metric.rpartition(".")[0] if parts[-2] in ("h2d", "d2h", "matmul") else metric
+        name = (
+            metric.rpartition(".")[0] if parts[-2] in ("h2d", "d2h", "matmul", "burn") else metric
+        )
         on_gpu = int(parts[0][3:]) if metric.startswith("gpu") else 0 if "cuda" in parts else None
         stage = parts[0] if parts[0] in ("rl", "mujoco", "atari") else "lowlevel"
         blank = BenchmarkResult(name=name, status="ok", stage=stage, gpu=on_gpu, key="k")
@@ -60,11 +93,16 @@ def results(values, **conditions):
             samples=[Sample(work=value, seconds=1)],
             conditions=Conditions(**conditions),
         )
+        if not old and (benchmark := _benchmark_of(metric, on_gpu)):
+            _describe(grouped[name], metric, benchmark)
     return list(grouped.values())
 
 
 def run(values, earlier=(), gpus=None, again=None, machine="m", expect=None, cpu=None, **state):
-    """A finished run, judged against `earlier`. `again` is what a second measurement reads."""
+    """A finished run, judged against `earlier`. `again` is what a second measurement reads.
+
+    `state` goes to `results`.
+    """
     started = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(hours=next(_hours))
     cpu = cpu or Cpu(model="CPU", usable=16, allowed=list(range(16)))
     hardware = Hardware(cpu=cpu, gpus=[gpu()] if gpus is None else gpus)

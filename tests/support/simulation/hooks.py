@@ -62,8 +62,9 @@ class _Importer:
     """Imports cost seconds, so the two modules are changed only when something asks for them."""
 
     def find_spec(self, name, path, target=None):
-        wants_cuda = state.BACKEND in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-        runner = {"pynvml": _run_pynvml, "torch": wants_cuda and _run_torch}.get(name)
+        if name == "torch" and not state.has_cuda(os.environ):
+            return None
+        runner = {"pynvml": _run_pynvml, "torch": _run_torch}.get(name)
         if not runner or not (spec := importlib.machinery.PathFinder.find_spec(name)):
             return None
         run = spec.loader.exec_module
@@ -71,6 +72,12 @@ class _Importer:
         return spec
 
 
+def watch_imports():
+    sys.meta_path.insert(0, _Importer())
+
+
 def install():
     redirect_files()
-    sys.meta_path.insert(0, _Importer())
+    watch_imports()
+    if pynvml := sys.modules.get("pynvml"):  # A warm interpreter has imported it already.
+        pynvml.CDLL = load_library

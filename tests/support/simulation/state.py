@@ -13,6 +13,10 @@ def folder():
     return Path(os.environ[FOLDER])
 
 
+def has_cuda(environment):
+    return BACKEND in environment and environment.get("CUDA_VISIBLE_DEVICES") != ""
+
+
 def read():
     return json.loads((folder() / "machine.json").read_text())
 

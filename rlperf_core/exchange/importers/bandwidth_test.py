@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rlperf_core.exchange.importers.found import Found, sections
+from rlperf_core.exchange.importers.prefixes import without_prefixes
 from rlperf_core.records.results import Curve, Point
 
 _CSV = re.compile(
@@ -38,6 +39,7 @@ def parse(text: str) -> list[Found]:
         and "Memory Transfers" not in text
     ):
         return []
+    text = without_prefixes(text, r"\[CUDA Bandwidth Test\]")
     return [run for part in sections(text, r"^\[CUDA Bandwidth Test\]") for run in _runs(part)]
 
 

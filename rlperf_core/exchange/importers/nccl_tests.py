@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rlperf_core.analysis.wording import count
 from rlperf_core.exchange.importers.found import Found, sections, slug
+from rlperf_core.exchange.importers.prefixes import without_prefixes
 from rlperf_core.records.results import Curve, Point
 
 _RANK = re.compile(r"^# +Rank +\d+ .*? on +(\S+) +device +(\d{1,4}) +\[(\S+)\] *(.*\S)?", re.M)
@@ -26,6 +27,11 @@ _STARTS = (
     r"^#? *nThread \d",
     r"^#? *size +count .*busbw",
 )
+_KNOWN_LINE = r"(?:# *)?(?:nThread \d+ nGpus|size +count +type)"
+# A row that was cut or mixed with a log, or that still has a prefix.
+_BROKEN_ROW = re.compile(
+    rf"^ *\d+ +\d+ +[a-z]|\d +\d+ +[a-z]\w*(?: +[a-z]\w*)?(?: +-?\d+)?{_TIMING}"
+)
 _COLLECTIVE = re.compile(r"\b([a-z][a-z_]{3,20})_perf\b")
 
 
@@ -39,7 +45,7 @@ class _Row(NamedTuple):
 def parse(text: str) -> list[Found]:
     if "busbw" not in text and not re.search(r"nThread \d+ nGpus", text):
         return []
-    text = re.sub(r"(?m)^ *\d+: ", "", text.replace("\t", " "))  # As `srun --label` prints it.
+    text = without_prefixes(text.replace("\t", " "), _KNOWN_LINE)
     if not (runs := max(len(re.findall(each, text, re.M)) for each in _STARTS[2:])):
         return []
     start = next(each for each in _STARTS if len(re.findall(each, text, re.M)) == runs)
@@ -77,7 +83,7 @@ def _run(text: str) -> Found:
             # Older releases print the largest rounding error here, as 2e-07.
             wrong += sum(int(each) for each in (errors, more_errors) if each.isdecimal())
         else:
-            broken += bool(re.match(r" *\d+ +\d+ +[a-z]", line))
+            broken += bool(_BROKEN_ROW.search(line[:500]))
     name = f"links.{_collective(text, len(ranks), sweeps, found)}"
     asked = re.search(r"maxBytes (\d+) step: (?:(\d+)\(factor)?", text)
     reached = max((row.size for rows in sweeps.values() for row in rows), default=0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlperf_core.analysis.wording import listing
 from rlperf_core.exchange.importers.found import Found, sections, slug
+from rlperf_core.exchange.importers.prefixes import without_prefixes
 
 _DEVICE = re.compile(
     r"^(?:Device )?(\d{1,4}): ([^(\n]+?) ?(?:\(([\da-fA-F:.]+)\)(?:: \((.*)\))?)?$", re.M
@@ -41,6 +42,7 @@ def parse(text: str) -> list[Found]:
 def _parse_text(text: str) -> list[Found]:
     if "nvbandwidth Version" not in text and "Running " not in text:
         return []
+    text = without_prefixes(text, r"nvbandwidth Version|Running \w+_(?:ce|sm)\.")
     text = "\n".join(" ".join(line.split()) for line in text.split("\n"))
     if not re.search(r"^nvbandwidth Version|^Running \w+\.\n+.*\((GB/s|ns)\)$", text, re.M):
         return []

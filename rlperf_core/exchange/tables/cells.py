@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from rlperf_core.analysis.times import SECONDS
@@ -21,7 +22,9 @@ _BEFORE_A_RATE = re.compile(
     r"/|per|each|a|[kmgt]i?b|[gt]flops?|(tok|token|img|image|step|frame|sample|op|it|iter|req|"
     r"request|row|byte|episode|update)s?"
 )
-_TIME_WORD = re.compile(r"\b(time|latency|duration|elapsed|runtime|wall|took|walltime|steptime)\b")
+_TIME_WORD = re.compile(
+    r"\b(time|timers?|timing|latency|duration|elapsed|runtime|wall|took|walltime|steptime)\b"
+)
 _CLOCK = re.compile(r"(?:(\d+)[:h] ?)?(\d+)[:m] ?(\d\d?(?:\.\d+)?)s?")
 _MISSING = {"", "-", "–", "—", "/", "?", "na", "n/a", "#n/a", "nan", "null", "none", "skipped"}
 _MISSING |= {"[n/a]", "[not supported]", "<na>"}
@@ -29,7 +32,11 @@ _CELL = re.compile(
     r"[~≈]?\s*(\(?)([-+]?)\s*([$€£]?)\s*(\d[\d.,' _]*|[.,]\d+)(e[-+]?\d+)?\)?\s*(\D*)", re.I
 )
 _SPREAD = re.compile(r"(.*?\S) ?(?:±|\+/?-) ?[\d.,]+(?:e[-+]?\d+)? ?(\D*)")
-_LONGEST = 100
+# Nearly every cell is written so, and a large table has no time for the other patterns.
+_PLAIN = re.compile(r"(-?)(\d{1,40}(?:[.,]\d{1,40})?)((?:[eE][-+]?\d{1,3})?)", re.ASCII)
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[' _]\d{3})+(?:[.,]\d*)?")
+_WIDE_GAP = re.compile(r"(?<=\d)(?:\s{2,}|[^\S ])(?=\d)")
+_LONGEST, _LARGEST = 100, 1e100
 
 
 class CellError(ValueError):
@@ -45,13 +52,8 @@ class Cell(NamedTuple):
     unit: str
 
 
-def _is_plain(text: str) -> bool:
-    """Nearly every cell is, and a large table has no time for patterns."""
-    return text.isascii() and text.replace(".", "", 1).isdecimal()
-
-
 def clean(text: str) -> str:
-    if _is_plain(text):
+    if _PLAIN.fullmatch(text):
         return text
     text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("\u2019", "'")
     text = (
@@ -59,7 +61,9 @@ def clean(text: str) -> str:
     )
     # A spreadsheet's guards against reading text as a number or a formula, and Markdown's bold.
     guarded = r"""^="(.*)"$|^'(?=[-=+@\d])|^\*\*(.+)\*\*$"""
-    return re.sub(guarded, r"\1\2", " ".join(text.split()))
+    # More than a space between digits stays wide, so that two numbers are not read as thousands.
+    spaced = "  ".join(" ".join(part.split()) for part in _WIDE_GAP.split(text))
+    return re.sub(guarded, r"\1\2", spaced)
 
 
 def is_missing(text: str) -> bool:
@@ -67,8 +71,8 @@ def is_missing(text: str) -> bool:
 
 
 def split(text: str) -> Cell | None:
-    if _is_plain(text):
-        return Cell(text, 1, "", "")
+    if plain := _PLAIN.fullmatch(text):
+        return Cell(plain[2], -1 if plain[1] else 1, plain[3], "")
     if len(text) > _LONGEST:
         return None
     if spread := _SPREAD.fullmatch(text):
@@ -77,7 +81,8 @@ def split(text: str) -> Cell | None:
         return None
     bracket, sign, currency, digits, exponent, unit = match.groups()
     negative = sign == "-" or bool(bracket)
-    digits = re.sub(r"[' _](?=\d{3})", "", digits.strip())
+    if _GROUPED.fullmatch(digits := digits.strip()):
+        digits = re.sub(r"[' _]", "", digits)
     if not re.fullmatch(r"[\d.,]+", digits):
         return None
     size = _MULTIPLES.get(unit := unit.strip(), 1)
@@ -96,7 +101,7 @@ def names_a_time(header: str) -> bool:
 
 def as_seconds(text: str) -> str:
     """0:01:30 and 1m30s as "90 s". Other text stays as it is."""
-    if _is_plain(text) or len(text) > _LONGEST or not (clock := _CLOCK.fullmatch(text)):
+    if len(text) > _LONGEST or not (clock := _CLOCK.fullmatch(text)):
         return text
     return f"{int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3]):.4f} s"
 
@@ -120,6 +125,8 @@ def _decimal_mark(digits: str) -> str | None:
     """The mark that this number proves to be the decimal one, if it proves any."""
     if "," not in digits and digits.count(".") == 1 and digits[-4:-3] != ".":
         return "."
+    if digits.isdecimal():
+        return None
     marks: list[str] = re.findall(r"[.,]", digits)
     if len(set(marks)) == 2:
         return marks[-1]
@@ -130,6 +137,34 @@ def _decimal_mark(digits: str) -> str | None:
 
 def proven_marks(cells: Sequence[Cell | None]) -> set[str]:
     return {mark for cell in cells if cell and (mark := _decimal_mark(cell.digits))}
+
+
+def read_column(
+    texts: Sequence[str], units: Sequence[str] | None, usual_mark: str | None, header_unit: str
+) -> tuple[list[float | None], str]:
+    """A column's values, and their unit. `units` are the cells of a column that holds them."""
+    if not units and (values := _plain_numbers(texts, usual_mark)):
+        return values, header_unit
+    parsed = list(map(split, texts))
+    for row, (text, cell) in enumerate(zip(texts, parsed, strict=True)):
+        if cell is None and not is_missing(text):
+            raise CellError(row, f"'{text}' is not a number. Mend it, or empty the cell")
+        if cell and units and not cell.unit:
+            parsed[row] = cell._replace(unit=units[row])
+    return numbers(parsed, usual_mark, header_unit)
+
+
+def _plain_numbers(texts: Sequence[str], usual_mark: str | None) -> list[float | None] | None:
+    """The values that `numbers` would give, much sooner, or None unless all cells are plain.
+
+    Plain cells have no unit and no separator of thousands.
+    """
+    if not usual_mark or {".": ",", ",": "."}[usual_mark] in "".join(texts):
+        return None
+    if not all(map(is_missing, filterfalse(_PLAIN.fullmatch, texts))):
+        return None
+    values = [float(text.replace(",", ".")) if text[-1:].isdecimal() else None for text in texts]
+    return values if max(map(abs, filter(None, values)), default=0) <= _LARGEST else None
 
 
 def numbers(
@@ -158,9 +193,11 @@ def numbers(
             value = float(plain + cell.exponent) * cell.factor
         except ValueError:
             raise CellError(row, f"'{cell.digits}' is not a number") from None
-        if abs(value) > 1e100:
+        if abs(value) > _LARGEST:
             raise CellError(row, "the number is too large")
-        values.append(value * conversion(cell.unit or unit, unit, row))
+        values.append(
+            value if cell.unit in ("", unit) else value * conversion(cell.unit, unit, row)
+        )
     return values, unit
 
 

@@ -8,18 +8,16 @@ from pydantic import BaseModel
 
 from rlperf_core.analysis.diagnose import overall
 from rlperf_core.analysis.judge import Policy, assessed, hidden_losses
-from rlperf_core.analysis.past import PastValue, against
-from rlperf_core.analysis.thresholds import Thresholds
+from rlperf_core.analysis.past import against
 from rlperf_core.analysis.wording import count, number
 from rlperf_core.errors import UsageError
+from rlperf_core.exchange.tables import training_log
 from rlperf_core.exchange.tables.reader import Hints, read_table
+from rlperf_core.exchange.tables.replay import replayed
 from rlperf_core.exchange.tables.sheet import Reading, Series
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Finding, Metric, Record, RunVerdict
-
-# Only a recent failure can still be lasting; older rows enter the baseline as they are.
-_REPLAYED_ROWS = 60
 
 
 class Check(BaseModel):
@@ -34,23 +32,6 @@ class Check(BaseModel):
         return "\n".join([said, *(f"{f.severity}: {f.message}" for f in self.findings[:5])])
 
     __repr__ = __str__
-
-
-def _past(series: Series, limits: Thresholds) -> list[PastValue]:
-    """As with runs, rows that would have failed stay out, so a lasting fault keeps failing."""
-    above = [
-        PastValue(at, value) for at, value in enumerate(series.values[:-1]) if value is not None
-    ]
-    values = [point.value for point in above]
-    # Where all values lie closer together than a failure, there is nothing to replay.
-    if min(values, default=1) > (1 - limits.fail) * max(values, default=1) > 0:
-        return above
-    # The first rows are taken on trust: one of them may be the outlier.
-    past = above[: max(5, len(above) - _REPLAYED_ROWS)]
-    for point in above[len(past) :]:
-        verdict = against(past, point.value, limits, series.lower_is_better).verdict
-        past.append(point._replace(failed=verdict == "fail"))
-    return past
 
 
 def _doubts(columns: Mapping[str, Series], metrics: Mapping[str, Metric]) -> Iterator[Finding]:
@@ -90,7 +71,7 @@ def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = 
         metrics[name] = Metric(
             value=value, unit=series.unit, lower_is_better=series.lower_is_better
         )
-        found = against(_past(series, limits), value, limits, series.lower_is_better)
+        found = against(replayed(series, limits), value, limits, series.lower_is_better)
         if found.began is not None and (rows := series.lines or lines):
             found = replace(found, began=rows[found.began] - 1)
         assessments[name] = found
@@ -111,9 +92,27 @@ def check(columns: Mapping[str, Series], policy: Policy, lines: Sequence[int] = 
     )
 
 
+def _check_log(columns: Mapping[str, Series], policy: Policy) -> Check:
+    """Each series of a training's log is judged on its last value, and without its warm-up."""
+    judged, notes = {}, []
+    for name, whole in columns.items():
+        series = training_log.up_to_its_last_value(whole)
+        start = training_log.warm_up_rows(series)
+        judged[name] = replace(series, values=series.values[start:], lines=series.lines[start:])
+        if start:
+            notes.append(
+                f"{name} starts with a fall that flattens out, as a mean since the start does, so "
+                f"its baseline begins in row {series.lines[start]}."
+            )
+    result = check(judged, policy)
+    result.analysis += notes
+    return result
+
+
 def check_table(file: Path, hints: Hints, policy: Policy) -> Check:
-    sheet = read_table(file, hints=hints, one_machine=True)
-    result, reading = check(sheet.columns, policy), sheet.reading
+    sheet = read_table(file, hints=hints, to_judge=True)
+    reading = sheet.reading
+    result = (_check_log if reading.log_counter else check)(sheet.columns, policy)
     if not result.metrics:
         raise UsageError(
             f"{file}, row {reading.newest_row}: the last row has no numbers to judge. Fill it in, "

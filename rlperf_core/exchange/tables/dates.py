@@ -59,6 +59,8 @@ def _read(texts: Sequence[str], day_first: bool) -> Dates:
 
 
 def _by_pandas(texts: list[str], day_first: bool) -> Dates:
+    if not texts:  # Importing pandas takes longer than the rest of most checks.
+        return []
     import pandas as pd
 
     # dateutil reads "GMT+2" as POSIX does, two hours west.

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,11 @@ from rlperf_core.files import read_user_text
 
 MAX_MB, MAX_COLUMNS, MAX_CELLS = 20, 5000, 20_000_000
 _TITLE_ROWS, _SPARE_CELLS = 30, 1_000_000
+_NUMBER = r"[-+]?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?"
+# Two numbers with a wide gap between them, or several of which one has decimals.
+_SIDE_BY_SIDE = re.compile(
+    rf"(?<!\S){_NUMBER}  {_NUMBER}(?!\S)|^(?=.*\d\.\d){_NUMBER}(?: {_NUMBER})+$"
+)
 
 Row = tuple[int, list[str]]  # Its number in the file, and its cells.
 
@@ -50,6 +56,7 @@ def read_grid(path: Path, text: str | None = None) -> RawTable:
     except (ValueError, csv.Error) as error:
         cause = str(error).strip().rpartition(": ")[2]
         raise UsageError(f"{path} is not a CSV table: {cause}.") from error
+    _check_no_spaced_columns(rows, path)
     top = _header_place(rows, path)
     header = rows[top][1]
     width = max(at for at, name in enumerate(header) if name) + 1
@@ -63,7 +70,37 @@ def read_grid(path: Path, text: str | None = None) -> RawTable:
             )
     if not (body := _without_notes([(number, row[:width]) for number, row in body])):
         raise UsageError(f"{path} needs a row of column names, and rows of numbers under it.")
+    if width == 1 and re.search(r"\d \d", text):  # A no-break space is between thousands.
+        _check_one_column(header[0], body, path)
     return RawTable(header[:width], body, "." if delimiter == "," else None)
+
+
+def _check_no_spaced_columns(rows: list[Row], path: Path) -> None:
+    """Refuse columns that are lined up with spaces, as perftest's are. A tab cuts them anywhere."""
+    spaced, others = [], 0
+    for number, row in rows[:1000]:
+        if _SIDE_BY_SIDE.search(row[0][:1000]) and not cells.split(row[0]):
+            spaced.append((number, row[0]))
+        else:
+            others += _has_number(row)
+    if spaced and len(spaced) >= others:
+        number, text = spaced[0]
+        raise UsageError(
+            f"{path}, row {number}: '{text[:60]}' has several numbers with spaces between them. "
+            "Save it as a table with commas between its columns, under one row of names."
+        )
+
+
+def _check_one_column(heading: str, body: list[Row], path: Path) -> None:
+    """Under a heading such as "size rate", "128 512" may be one number or two."""
+    gapped = [(number, row[0]) for number, row in body if re.search(r"\d \d", row[0])]
+    names = re.sub(r"[(\[][^()\[\]]*[)\]]", " ", heading).split()
+    if len(names) > 1 and 2 * len(gapped) >= len(body):
+        number, text = gapped[0]
+        raise UsageError(
+            f"{path}, row {number}: '{text[:60]}' could be one number or several. Put commas "
+            "between the columns, or write each number without spaces."
+        )
 
 
 def _check_size(path: Path, rows: int, columns: int, most_cells: int) -> None:
@@ -111,7 +148,7 @@ def _delimiter(text: str) -> str:
 
 
 def _rows(text: str, delimiter: str, path: Path) -> list[Row]:
-    """pandas makes every row as wide as the widest, so the size is checked before it reads."""
+    """Every row is made as wide as the widest, so the size is checked first."""
     if (count := text.count("\n")) > _SPARE_CELLS:
         raise UsageError(f"{path} has {count:,} lines; the limit is {_SPARE_CELLS:,}.")
     lines = [line.rstrip(f"{delimiter} ") for line in text.split("\n")]
@@ -119,25 +156,13 @@ def _rows(text: str, delimiter: str, path: Path) -> list[Row]:
         raise UsageError(f"{path} has a line of {longest:,} characters; the limit is a million.")
     width = max(line.count(delimiter) for line in lines) + 1
     if '"' in text and width > 1:
-        width = max(map(len, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)))
+        width = max(map(len, _cut(lines, delimiter)))
     _check_size(path, len(lines), width, len(text) + _SPARE_CELLS)
     if not any(lines):
         return []
-    import pandas as pd
-
-    frame = pd.read_csv(
-        io.StringIO("\n".join(lines)),
-        sep=delimiter,
-        names=range(width),
-        index_col=False,
-        dtype=object,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=delimiter != "\t",
-    )
     found = (
-        (number, [cell and cells.clean(cell) for cell in row])
-        for number, row in enumerate(frame.to_numpy().tolist(), 1)
+        (number, [cell and cells.clean(cell) for cell in row] + [""] * (width - len(row)))
+        for number, row in enumerate(_cut(lines, delimiter), 1)
     )
     rows = [(n, row) for n, row in found if any(row) and not _is_rule(row)]
     # A Markdown table's rows start with a bar, and a sheet may start in its second column.
@@ -145,9 +170,17 @@ def _rows(text: str, delimiter: str, path: Path) -> list[Row]:
     return [(number, row[margin:]) for number, row in rows] if margin else rows
 
 
+def _cut(lines: list[str], delimiter: str) -> Iterator[list[str]]:
+    """The cells of each row. An added empty line shows whether the last quote was closed."""
+    ended = (f"{line}\n" for line in [*lines, ""])
+    for row in csv.reader(ended, delimiter=delimiter, skipinitialspace=delimiter != "\t"):
+        yield row
+    if row:
+        raise ValueError("a quote is never closed")
+
+
 def _is_rule(row: list[str]) -> bool:
-    drawn = [cell for cell in row if cell]
-    return not any(cell.strip("-=:+─━ ") for cell in drawn) and any(len(c) > 1 for c in drawn)
+    return not any(cell.strip("-=:+─━ ") for cell in row) and any(len(cell) > 1 for cell in row)
 
 
 def _has_number(row: list[str]) -> bool:

@@ -46,6 +46,7 @@ _RATE = re.compile(
     r"(/|\bper) ?(s|sec|second|min|minute|h|hour)\b|\b([fstqri]ps|iops|[mg]bps|[gt]?flops?)\b"
     r"|\b([kmgt]i?b|tok(en)?s|steps|samples|frames|images|it|ops|req) s\b"
 )
+_SPEED = re.compile(r"\b(throughput|bandwidth|(alg|bus)?bw|speed|[hm]fu)\b")
 _PER_WALL_TIME = re.compile(r"(/|\bper) (wall|real)|\btime ratio\b")
 _GOOD = re.compile(
     r"\b(rate|throughput|bandwidth|(alg|bus)?bw|speed(up)?|scores?|returns?|rewards?|rew|acc"
@@ -85,10 +86,17 @@ def is_rate(heading: str, unit: str) -> bool:
     return bool(_RATE.search(" ".join(cells.words(f"{heading} {unit}"))))
 
 
+def is_speed(heading: str, unit: str) -> bool:
+    words = " ".join(cells.words(heading))
+    return is_rate(heading, unit) or bool(_SPEED.search(words) or _PER_WALL_TIME.search(words))
+
+
 def is_time(heading: str, unit: str) -> bool:
     if _PER_WALL_TIME.search(" ".join(cells.words(heading))):
         return False
-    named = cells.names_a_time(heading) and not is_rate(heading, unit)
+    # A logger's prefix does not make `timers/learn_throughput` a time.
+    is_a_speed = is_rate(heading, unit) or _SPEED.fullmatch(plain(heading).rpartition(" ")[2])
+    named = cells.names_a_time(heading) and not is_a_speed
     return cells.is_time_unit(unit) or named
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from itertools import pairwise
+from itertools import filterfalse, islice, pairwise
 
 from rlperf_core.exchange.tables import cells
 from rlperf_core.exchange.tables.headings import Role, plain, role_of
@@ -12,7 +12,7 @@ LABEL = "a label"
 
 def numbers_in(texts: Sequence[str]) -> list[cells.Cell]:
     """Of its latest cells, or none if most of those are text."""
-    sample = [text for text in texts if not cells.is_missing(text)][-1000:]
+    sample = list(islice(filterfalse(cells.is_missing, reversed(texts)), 1000))[::-1]
     numbers = [cell for cell in map(cells.split, sample) if cell]
     return numbers if 2 * len(numbers) >= len(sample) else []
 

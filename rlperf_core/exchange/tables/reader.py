@@ -7,22 +7,23 @@ way each one points. What the file leaves open is refused, with the option that 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from fnmatch import fnmatchcase
 from itertools import pairwise
 from pathlib import Path
 
 from rlperf_core.errors import UsageError, suggest
-from rlperf_core.exchange.tables import cells, headings
+from rlperf_core.exchange.tables import cells, headings, training_log
 from rlperf_core.exchange.tables.grids import RawTable, read_grid
 from rlperf_core.exchange.tables.headings import Direction, plain, role_of
 from rlperf_core.exchange.tables.metric_columns import LABEL, numbers_in, why_not_judged
 from rlperf_core.exchange.tables.row_order import Order, find_order
 from rlperf_core.exchange.tables.series_keys import check_one_card, check_unsplit, find_keys
-from rlperf_core.exchange.tables.sheet import ErrorAt, Reading, Series, Sheet
+from rlperf_core.exchange.tables.sheet import ErrorAt, Origins, Reading, Series, Sheet
 from rlperf_core.exchange.tables.totals import without_totals
 
 MAX_SERIES = 5000
-_ROWS_FOR_STYLE = 200  # Enough to show which decimal mark a file uses.
+_ROWS_FOR_STYLE = 200  # Enough to show how a file is laid out, and its decimal mark.
 _VALUE = re.compile(r"value|val|result|reading|measurement")
 _NAMES_A_METRIC = re.compile(r"metric( name)?|measure(ment)?|quantity|variable")
 # The tables of hyperfine and pytest-benchmark, whose times have no unit.
@@ -57,13 +58,13 @@ def read_table(
     higher_is_better: Sequence[str] = (),
     hints: Hints | None = None,
     text: str | None = None,
-    one_machine: bool = False,
+    to_judge: bool = False,
 ) -> Sheet:
-    """With `one_machine`, only the rows of the newest row's machine are read."""
+    """`to_judge` leaves out other machines' rows, and what a training's log has beside speeds."""
     hints = hints or Hints(lower_is_better, higher_is_better)
     grid = read_grid(path, text)
     try:
-        return _Reader(grid.transposed() if hints.transposed else grid, hints).read(one_machine)
+        return _Reader(grid.transposed() if hints.transposed else grid, hints).read(to_judge)
     except UsageError as error:
         raise UsageError(f"{path}{',' if isinstance(error, ErrorAt) else ':'} {error}") from None
 
@@ -88,13 +89,14 @@ class _Reader:
         self._roles = {name: role_of(name) for name in self._texts}
         self._has_units = any(plain(name).endswith(("unit", "units")) for name in self._texts)
         self._left_out: dict[str, str] = {}
+        self._unreadable: dict[str, ErrorAt] = {}  # No harm, in a series that is not judged.
 
-    def read(self, one_machine: bool) -> Sheet:
+    def read(self, to_judge: bool) -> Sheet:
         hints = self._hints
         order = find_order(self._texts, self._lines, hints.newest, hints.day_first)
         places = order.places
         machine = next((n for n, role in self._roles.items() if role == "machine"), None)
-        if machine and one_machine and not hints.by:
+        if machine and to_judge and not hints.by:
             names = [name.casefold() for name in self._texts[machine]]
             own = [at for at in places if names[at] == names[places[-1]]]
             # A cluster's node is whichever was free, so a new one is judged by the others.
@@ -114,11 +116,18 @@ class _Reader:
         self._check_layout(metrics)
         columns, origins = self._series(metrics, keys)
         dates = [order.dates[at] for at in places] if order.dates else ()
+        known = [*self._texts, *origins, *(heading for heading, _ in origins.values())]
+        counter = self._log_counter(keys, dates) if to_judge else None
+        if counter and (of_log := self._of_a_log(columns, origins)):
+            columns = of_log
+        elif self._unreadable:
+            raise next(iter(self._unreadable.values()))
+        else:
+            counter = None
         if not keys and not hints.by:
             check_unsplit(self._texts, columns)
             check_one_card(self._texts, dates)
         for glob in (*hints.lower, *hints.higher, *hints.ignore):
-            known = [*self._texts, *columns, *(heading for heading, _ in origins.values())]
             if not any(_fits(name, [glob]) for name in known):
                 raise UsageError(f"no column matches '{glob}'. {suggest(glob, known)}")
         columns = {name: each for name, each in columns.items() if not _fits(name, hints.ignore)}
@@ -130,6 +139,7 @@ class _Reader:
             not_judged=self._left_out,
             rows_of_other_machines=others,
             totals=self._totals,
+            log_counter=counter,
         )
         return Sheet(
             {name: texts for name, texts in self._texts.items() if name not in metrics},
@@ -169,15 +179,46 @@ class _Reader:
         self._left_out |= {name: why} if name and why else {}
         return not why
 
+    def _log_counter(self, keys: Sequence[str], dates: Sequence[datetime | None]) -> str | None:
+        """The step counter of the newest row's series, if that is a training's log."""
+        rows = list(range(len(self._lines)))
+        for texts in (self._texts[key] for key in keys):
+            rows = [at for at in rows if texts[at] == texts[-1]]
+        columns = {name: [texts[at] for at in rows] for name, texts in self._texts.items()}
+        return training_log.find_counter(columns, [dates[at] for at in rows] if dates else ())
+
+    def _of_a_log(self, columns: dict[str, Series], origins: Origins) -> dict[str, Series]:
+        """The series to judge, or none if the log has neither a speed nor a time."""
+        judged, reasons, has_a_speed = {}, {}, False
+        for name, (heading, _) in origins.items():
+            series = columns.get(name)
+            reason = training_log.why_not_judged(heading, series)
+            has_a_speed |= not reason
+            # As with labels, a glob such as *time* gives directions, and makes no clock a metric.
+            is_named = self._is_asked_for(heading) or (
+                reason != training_log.CLOCK and self._hints.direction(heading, name)
+            )
+            if reason and not is_named:
+                reasons[heading] = reason
+            elif series:
+                judged[name] = series
+            else:
+                raise self._unreadable[name]
+        if not has_a_speed:
+            return {}
+        self._left_out |= reasons
+        return judged
+
     def _check_layout(self, metrics: Sequence[str]) -> None:
         name, texts = next(iter(self._texts.items()))
         if self._hints.transposed or self._hints.by or len(set(texts)) < max(2, len(texts)):
             return
-        named = sum(headings.direction_of(text) != "unknown" for text in texts)
+        sample = texts[:_ROWS_FOR_STYLE]
+        named = sum(headings.direction_of(text) != "unknown" for text in sample)
         is_telling = any(headings.direction_of(each) != "unknown" for each in metrics)
         if name not in metrics and (
             _NAMES_A_METRIC.fullmatch(plain(name))
-            or (2 * named > len(texts) and not is_telling and self._roles[name] != "number")
+            or (2 * named > len(sample) and not is_telling and self._roles[name] != "number")
         ):
             raise UsageError(
                 f"it is transposed: it has a row for each metric ('{texts[0]}', '{texts[1]}'), and "
@@ -187,7 +228,7 @@ class _Reader:
 
     def _series(
         self, metrics: Sequence[str], keys: Sequence[str]
-    ) -> tuple[dict[str, Series], dict[str, tuple[str, dict[str, str]]]]:
+    ) -> tuple[dict[str, Series], Origins]:
         groups: dict[tuple[str, ...], list[int]] = {}
         for at in range(len(self._lines)):
             groups.setdefault(tuple(self._texts[key][at] for key in keys), []).append(at)
@@ -209,8 +250,11 @@ class _Reader:
                     " ".join(which.pop(key) for key in naming if plain(key) != "index") or metric
                 )
                 name = heading + "".join(f" [{key} {text}]" for key, text in which.items())
-                columns[name] = self._one_series(metric, heading, name, rows, mark, metrics)
                 origins[name] = heading, which
+                try:
+                    columns[name] = self._one_series(metric, heading, name, rows, mark, metrics)
+                except ErrorAt as error:
+                    self._unreadable[name] = error
         return columns, origins
 
     def _units_for(self, metric: str, metrics: Sequence[str]) -> list[str] | None:
@@ -234,27 +278,18 @@ class _Reader:
         metrics: Sequence[str],
     ) -> Series:
         texts, lines = [self._texts[column][at] for at in rows], [self._lines[at] for at in rows]
-        parsed = list(map(cells.split, texts))
-        if units := self._has_units and self._units_for(column, metrics):
-            parsed = [
-                c and c._replace(unit=c.unit or units[at])
-                for c, at in zip(parsed, rows, strict=True)
-            ]
+        units = self._units_for(column, metrics) if self._has_units else None
         stated = headings.unit_in(column) or headings.unit_in(heading)
         is_timed = column in _THEIR_TIMES and any(each <= self._texts.keys() for each in _TIMERS)
         try:
-            for at, (text, cell) in enumerate(zip(texts, parsed, strict=True)):
-                if cell is None and not cells.is_missing(text):
-                    raise cells.CellError(
-                        at, f"'{text}' is not a number. Mend it, or empty the cell"
-                    )
-            values, unit = cells.numbers(parsed, mark, "s" if is_timed else stated)
+            own_units = [units[at] for at in rows] if units else None
+            values, unit = cells.read_column(texts, own_units, mark, "s" if is_timed else stated)
             given = self._hints.direction(column, heading, name)
             is_time = headings.is_time(heading, unit) and given != "higher"
             is_named_a_rate = headings.is_rate(heading, "") and not cells.is_time_unit(stated)
             if is_time and is_named_a_rate and not given:
                 raise cells.CellError(
-                    next((at for at, cell in enumerate(parsed) if cell and cell.unit), 0),
+                    next((at for at, c in enumerate(map(cells.split, texts)) if c and c.unit), 0),
                     f"the name says a rate, but the unit '{unit}' says a time. Mend one of them, "
                     "or give --higher-is-better or --lower-is-better",
                 )

@@ -23,9 +23,18 @@ def reading_blocks(reading: Reading) -> Iterator[Block]:
         series = series if split else "the newest row's machine."
         series += f" Left out: {count(others, 'row')} of other machines."
     yield Paragraph(series, "Series:")
+    if reading.log_counter:
+        yield Paragraph(
+            f"'{reading.log_counter}' counts its steps, so only speeds and times are judged. "
+            "--higher-is-better or --lower-is-better adds a column.",
+            "A training's log:",
+        )
     for way, lead in _WAYS.items():
         if names := [name for name, each in reading.directions.items() if each == way]:
             settle = " --higher-is-better or --lower-is-better settles it." * (way == "unknown")
             yield Paragraph(f"{listing(names, 12)}.{settle}", lead)
-    if left := [f"{name} ({why})" for name, why in reading.not_judged.items()]:
-        yield Paragraph(f"{listing(left, 12)}.", "Not judged:")
+    by_reason: dict[str, list[str]] = {}
+    for name, why in reading.not_judged.items():
+        by_reason.setdefault(why, []).append(name)
+    if left := [f"{listing(names, 12)} ({why})" for why, names in by_reason.items()]:
+        yield Paragraph(f"{'; '.join(left)}.", "Not judged:")

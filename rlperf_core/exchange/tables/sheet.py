@@ -8,6 +8,9 @@ from pydantic import BaseModel
 
 from rlperf_core.errors import UsageError
 
+# For each series: its heading, and the cells that set it apart from the others.
+Origins = dict[str, tuple[str, dict[str, str]]]
+
 
 class ErrorAt(UsageError):
     """Its message starts with a row or a column."""
@@ -38,6 +41,7 @@ class Reading(BaseModel):
     not_judged: dict[str, str]  # Why, for the other columns.
     rows_of_other_machines: int = 0
     totals: list[int] = []  # The rows that were passed over as such.
+    log_counter: str | None = None  # What counts the steps, if it is a training's own log.
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,7 @@ class Sheet:
     dates: Sequence[datetime | None] = ()
     date_doubt: str = ""
     machines: Sequence[str] = ()
-    # For each series: its heading, and the cells that set it apart from the others.
-    origins: dict[str, tuple[str, dict[str, str]]] = field(default_factory=dict)
+    origins: Origins = field(default_factory=dict)
 
     def label(self, *names: str) -> list[str]:
         """The first label column with one of these names, or empty cells."""

@@ -1,0 +1,120 @@
+"""A training's own log, whose rows are the steps of one run.
+
+Its returns, losses and episode lengths move as the agent learns, so only its speeds and times say
+anything about the machine.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from itertools import pairwise
+from statistics import median
+
+from rlperf_core.exchange.tables import cells, headings
+from rlperf_core.exchange.tables.headings import plain, role_of
+from rlperf_core.exchange.tables.row_order import Columns
+from rlperf_core.exchange.tables.sheet import Series
+
+CLOCK = "a clock"
+
+_COUNTER = re.compile(
+    r"(?:(?:global|total|env|environment|agent|train|training|trainer|optimizer|num|n) ?)*"
+    r"(?:(?:time ?)?step|iter|itr|iteration|epoch|episode|update|frame|generation)(?P<plural>s?)"
+    r"(?: (?:total|sampled|trained|lifetime))*"
+)
+_NAMES_A_RUN = re.compile(r"(git )?(commit|sha|revision)( \w+)?|((run|job) )?name|seed|version")
+_BETWEEN_RUNS = timedelta(hours=12)
+_BEYOND_CHANCE = 5  # So many rises in a row come by chance once in 720 times.
+
+# The agent's own speeds and times, forecasts, and settings.
+_NOT_OF_THE_MACHINE = re.compile(
+    r"\b(episodes?|episodic|ep|(m|rad) / s|km / h|time (out|limit)|eta|remaining|left|config)\b"
+)
+_LEARNED = re.compile(r"\b(rewards?|rew|returns?|loss(es)?)\b")
+_TIMED = re.compile(r"(time|timers?|timing|perf)\b")
+_OF_ONE_STEP = re.compile(r"\b(per|step|iter|iteration|epoch|batch|update|latency|duration)\b")
+_MOST_WARM_UP = 30  # Rows. After them, the first is no more than 3% of a mean.
+
+
+def find_counter(columns: Columns, dates: Sequence[datetime | None]) -> str | None:
+    """The column that counts a training's steps, or None if the rows are separate runs."""
+    gaps = [(b - a) / _BETWEEN_RUNS for a, b in pairwise(filter(None, dates))]
+    if gaps and median(gaps) >= 1:
+        return None
+    for name, texts in columns.items():
+        names_runs = role_of(name) == "number" or _NAMES_A_RUN.fullmatch(plain(name))
+        if names_runs and len(set(texts)) > max(1, len(texts) / 2):
+            return None
+    return next((name for name, texts in columns.items() if _counts_steps(name, texts)), None)
+
+
+def _counts_steps(name: str, texts: Sequence[str]) -> bool:
+    if not (counter := _COUNTER.fullmatch(plain(name))) or headings.unit_in(name):
+        return False
+    try:
+        values, _ = cells.read_column(texts, None, ".", "")
+    except cells.CellError:
+        return False
+    gaps = [b - a for a, b in pairwise(value for value in values if value is not None)]
+    rises, falls = sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)
+    if not counter["plural"]:  # It repeats in a row of validation, and falls back on a resume.
+        return rises >= max(1, min(3, len(gaps)), 4 * falls)
+    # "steps" may be each run's setting or its result. Those do not rise evenly, or for long.
+    is_even = rises > 1 and len(set(gaps)) == 1
+    return is_even or rises >= max(_BEYOND_CHANCE, 0.85 * len(gaps))
+
+
+def why_not_judged(heading: str, series: Series | None) -> str:
+    """Nothing, for what says how fast the training runs. `series` is None if it is unreadable."""
+    unit = series.unit if series else headings.unit_in(heading)
+    if not _is_a_speed_or_time(heading, unit):
+        return "no speed or time of the training"
+    values = [value for value in series.values if value is not None] if series else []
+    return CLOCK if headings.is_time(heading, unit) and _is_a_clock(heading, values) else ""
+
+
+def _is_a_speed_or_time(heading: str, unit: str) -> bool:
+    words = " ".join(cells.words(f"{heading} {unit}"))
+    if _NOT_OF_THE_MACHINE.search(words):
+        return False
+    # `timing_s/reward` is the time that computing rewards took. `reward/air_time` is a reward.
+    if _LEARNED.search(words) and not (cells.is_time_unit(unit) or _TIMED.match(words)):
+        return False
+    return headings.is_speed(heading, unit) or headings.is_time(heading, unit)
+
+
+def _is_a_clock(heading: str, values: Sequence[float]) -> bool:
+    """Whether a time counts from the start of the training. It may start again on a resume."""
+    rises = sum(a < b for a, b in pairwise(values))
+    if rises < 2 or sum(a > b for a, b in pairwise(values)) > rises / 6:
+        return False
+    first, *between, _ = values
+    adds_up = max(between) - first > first * len(between) / 2
+    # One that does not start from nothing could also be the time of a step that keeps growing.
+    is_of_one_step = _OF_ONE_STEP.search(" ".join(cells.words(heading)))
+    return adds_up or (rises >= _BEYOND_CHANCE and not is_of_one_step)
+
+
+def up_to_its_last_value(series: Series) -> Series:
+    """A log's last row often holds only an evaluation, or only a summary."""
+    places = [at for at, value in enumerate(series.values) if value is not None]
+    if not places or series.has_turned_nan:
+        return series
+    end = places[-1] + 1
+    return replace(series, values=series.values[:end], lines=series.lines[:end])
+
+
+def warm_up_rows(series: Series) -> int:
+    """How many of the first rows have a speed that is too high to be a baseline.
+
+    Stable-Baselines3 and others log the mean speed since the start, and the first row has no
+    learning in it. Such a speed falls steeply and then ever less, while nothing gets slower.
+    """
+    places = [at for at, value in enumerate(series.values) if value is not None]
+    speeds = [value for value in series.values if value is not None]
+    if len(speeds) < 3 or series.lower_is_better:
+        return 0
+    steep, gentle = speeds[0] - speeds[1], speeds[1] - speeds[2]
+    flattens = steep > 0.03 * speeds[0] and 0 <= gentle < steep / 2
+    return places[min(_MOST_WARM_UP, len(speeds) // 2)] if flattens else 0

@@ -153,7 +153,7 @@ def ab(
     b: str,
     *,
     pattern: str | None = None,
-    lower_is_better: bool = False,
+    lower_is_better: bool | None = None,
     take: str = "last",
     budget: str | float = "2m",
     margin: str | float = "3%",

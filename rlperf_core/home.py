@@ -46,7 +46,7 @@ class Home:
 
     @property
     def scratch(self) -> Path:
-        """One for each host: machines may share a home, and the lock covers only this one."""
+        """One for each host: machines may share a home, and a folder's lock covers only one."""
         return self.root / "scratch" / os.uname().nodename
 
     @property

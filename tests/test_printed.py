@@ -153,3 +153,54 @@ def test_a_unit_or_a_scale_is_read_or_refused(line, unit, expected):
     else:
         with pytest.raises(Unreadable):
             reader.figure([line])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line"),
+    [
+        (r"timing_s/step:([\d.]+)", "step:3 - timing_s/gen:24.0 - timing_s/step:40.0 - mfu:0.3"),
+        (r"learn_time_ms: ([\d.]+)", "  learn_time_ms: 40"),
+        (r"'train_runtime': ([\d.]+)", "{'train_runtime': 40.0, 'train_steps_per_second': 9.1}"),
+        (r"time_elapsed\D*(\d+)", "|    time_elapsed    | 40       |"),
+        (r"([\d.]+)$", "sec/step = 40"),
+        (r"([\d.]+)$", "Latency (ms): 40"),
+        (r"stepTime=(\d+)", "fps=9 stepTime=40"),
+        (r"(\d+) \(", "epoch done: 40 (seconds)"),
+    ],
+)
+def test_a_time_is_no_rate_unless_the_user_says_so(pattern, line):
+    with pytest.raises(Unreadable, match="names a time"):
+        read(pattern, line, unit="steps/s", rate_is_assumed=True)
+    assert read(pattern, line, unit="steps/s") == 40
+    assert read(pattern, line, unit="s", lower_is_better=True) == 40
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line"),
+    [
+        (r"perf/throughput:([\d.]+)", "timing_s/step:7.0 - perf/throughput:40.0"),
+        (r"time/fps\D*(\d+)", "time/fps: 40"),
+        (r"per_second': ([\d.]+)", "{'train_runtime': 7.0, 'train_samples_per_second': 40.0}"),
+        (r"(\d+) steps/s", "time 12:30:01 40 steps/s"),
+        (r"timesteps/s: (\d+)", "timesteps/s: 40"),
+        (r"SPS: (\d+)", "elapsed: 3.2s SPS: 40"),
+        (r"factor: (\d+)", "real time factor: 40"),
+    ],
+)
+def test_a_rate_beside_times_stays_a_rate(pattern, line):
+    assert read(pattern, line, unit="steps/s", rate_is_assumed=True) == 40
+
+
+@pytest.mark.parametrize("take", ["last", "median"])
+@pytest.mark.parametrize("size", [1, 7, 4096])
+def test_the_figure_does_not_depend_on_how_the_output_arrives(take, size):
+    text = "SPS: 1,100\nloss 0.3\n\x1b[1mSPS: 1.2k\x1b[0m\nloss 0.2\nSPS: 1300\ndone"
+    chunks = (text[at : at + size] for at in range(0, len(text), size))
+    assert Reader(re.compile(SPS), take).figure(chunks) == {"last": 1300, "median": 1200}[take]
+
+
+def test_a_figure_is_read_whole_wherever_an_endless_line_is_cut():
+    for before in range(262_144 - 1100, 262_144 + 20, 37):
+        text = "x " * (before // 2) + "SPS: 48,210 " + "y " * 150_000
+        chunks = (text[at : at + 262_144] for at in range(0, len(text), 262_144))
+        assert Reader(re.compile(SPS)).figure(chunks) == 48210

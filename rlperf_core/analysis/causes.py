@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from rlperf_core.analysis.variables import bears_on
 from rlperf_core.analysis.wording import listing
 from rlperf_core.analysis.workload_changes import commit_of
 from rlperf_core.records.hardware import Gpu, Hardware
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.results import Conditions
 from rlperf_core.records.run import Cause, Change, Record
+from rlperf_core.records.stages import CUSTOM
 
 if TYPE_CHECKING:
     from rlperf_core.analysis.figures import Figure
@@ -178,13 +180,17 @@ def cpu_quota(case: Case) -> Iterator[Suspicion]:
 
 
 def changed(case: Case) -> Iterator[Suspicion]:
-    topics = case.figure.family.topics(case.figure)
-    packages = {*EVERYWHERE, *(case.figure.result.packages or ())}
+    result, topics = case.figure.result, case.figure.family.topics(case.figure)
+    in_workload = {each.fact for each in case.judgement.changes if each.benchmark == result.name}
+    packages = {*EVERYWHERE, *(result.packages or ())}
     packages.update(name for topic in topics for name in TOPICS.get(topic, ()))
 
     def matters(change: Change) -> bool:
         if change.topic == "software":
             return change.fact in packages
+        if change.topic == "variable":
+            is_own = result.stage == CUSTOM.name
+            return change.fact not in in_workload and bears_on(change.fact, topics, is_own)
         return not change.benchmark and (change.topic is None or change.topic in topics)
 
     if relevant := [str(change) for change in case.judgement.changes if matters(change)]:

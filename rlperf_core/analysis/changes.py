@@ -52,9 +52,21 @@ def _by_topic(hardware: Hardware, software: Mapping[str, str]) -> Iterator[tuple
 
 def facts_of(record: Record) -> dict[str, str]:
     groups = (facts for _, facts in _by_topic(record.hardware, record.software))
-    return {
+    return (record.variables or {}) | {
         name: str(value) for each in groups for name, value in each.items() if value is not None
     }
+
+
+def variable_changes(before: Record, after: Record) -> list[Change]:
+    """There are none against a run that did not record its variables."""
+    then, now = before.variables, after.variables
+    if then is None or now is None:
+        return []
+    return [
+        Change(fact=name, before=then.get(name), after=now.get(name), topic="variable")
+        for name in now | then
+        if then.get(name) != now.get(name)
+    ]
 
 
 def differences(before: Record, after: Record) -> Iterator[Change]:
@@ -62,7 +74,7 @@ def differences(before: Record, after: Record) -> Iterator[Change]:
     then, now = facts_of(before), facts_of(after)
     groups = (each for run in (before, after) for each in _by_topic(run.hardware, run.software))
     topics = {name: topic for topic, facts in groups for name in facts}
-    for fact in dict.fromkeys([*now, *then]):
+    for fact in (fact for fact in now | then if fact in topics):
         old, new = then.get(fact), now.get(fact)
         if fact == "memory GB" and old and new and abs(float(new) / float(old) - 1) < _MEMORY_SLACK:
             continue
@@ -70,6 +82,7 @@ def differences(before: Record, after: Record) -> Iterator[Change]:
             continue
         if old != new:
             yield Change(fact=fact, before=old, after=new, topic=topics[fact])
+    yield from variable_changes(before, after)
 
 
 def _records(run: Record, package: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rlperf_core.analysis.cards import numbering_for
 from rlperf_core.analysis.causes import Case, ranked
-from rlperf_core.analysis.changes import changes_since
+from rlperf_core.analysis.changes import changes_since, variable_changes
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import for_run, listing
 from rlperf_core.analysis.workload_changes import profile_findings, workload_changes
@@ -22,6 +22,7 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
     if good:
         changes = changes_since(good, record.hardware, record.software)
         changes = [*workload_changes(good, record, changes), *changes]
+        changes += variable_changes(good, record)
         judgement = replace(judgement, last_good=good.id, changes=changes)
         good = numbering_for(good, record).record(good)
 

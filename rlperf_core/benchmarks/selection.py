@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 from typing import Any
 
-from rlperf_core.analysis.times import seconds_in
 from rlperf_core.benchmarks.catalogue import catalogue, warp_devices
 from rlperf_core.benchmarks.envs import gym_vector, pool
 from rlperf_core.benchmarks.envs.engine import Engine
@@ -138,8 +137,6 @@ def _of_table(
         defaults = {"gpu": hardware.visible_gpus[0].index if hardware.visible_gpus else None}
     if "directory" in model.model_fields:
         values.setdefault("directory", ".")
-    if model is Command:
-        values.setdefault("lower_is_better", bool(seconds_in(str(values.get("unit")))))
     for key in values.keys() & {"file", "directory"}:
         values[key] = settings.resolve(str(values[key]))
     values = {**defaults, **values, "name": name, "stage": "custom"}

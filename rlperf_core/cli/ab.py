@@ -20,8 +20,13 @@ def ab(
         Option(metavar="REGEX", help="Compare the rate in this pattern's group, not wall time."),
     ] = None,
     lower_is_better: Annotated[
-        bool, Option("--lower-is-better", help="The pattern finds a time, not a rate.")
-    ] = False,
+        bool | None,
+        Option(
+            "--lower-is-better/--higher-is-better",
+            help="The pattern finds a time, or a rate whatever its label says.",
+            show_default=False,
+        ),
+    ] = None,
     take: Annotated[str, Option(metavar="WHICH", help="The last or the median match.")] = "last",
     budget: Annotated[str, Option(metavar="TIME", help="The longest that it may run.")] = "2m",
     margin: Annotated[

@@ -10,7 +10,6 @@ from pathlib import Path
 from rlperf_core.errors import RlperfError
 
 _POLL_SECONDS = 0.2
-_INNER = "inner.lock"
 
 
 def _path() -> str:
@@ -20,11 +19,7 @@ def _path() -> str:
 
 def lock_within(folder: Path) -> dict[str, str]:
     """For a command that runs under the lock. If it starts rlperf, that must not wait for us."""
-    return {"RLPERF_LOCK": str(folder / _INNER)}
-
-
-def is_within_a_run() -> bool:
-    return Path(_path()).name == _INNER
+    return {"RLPERF_LOCK": str(folder / "inner.lock")}
 
 
 def machine_is_busy() -> bool:

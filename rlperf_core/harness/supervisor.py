@@ -2,10 +2,8 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -19,6 +17,7 @@ from rlperf_core.hardware.telemetry import recording
 from rlperf_core.harness.benchmark import Benchmark, Context, DoesNotApply, UnusableDevice
 from rlperf_core.harness.child import Job
 from rlperf_core.harness.fork_server import ForkServer
+from rlperf_core.harness.scratch import scratch_folder
 from rlperf_core.privacy import redact, redact_within, secrets_in
 from rlperf_core.processes import Process, guarded, owned, python_module
 from rlperf_core.records.results import BenchmarkResult, Failure
@@ -122,12 +121,10 @@ def attempt_together(
 def _attempt(
     benchmarks: Sequence[Benchmark], context: Context, timeout: float, forks: ForkServer | None
 ) -> list[tuple[BenchmarkResult, str]]:
-    context.scratch.mkdir(parents=True, exist_ok=True)
     with ExitStack() as folders:
-        scratches = []
-        for benchmark in benchmarks:
-            scratches.append(Path(tempfile.mkdtemp("", f"{benchmark.name}-", context.scratch)))
-            folders.callback(shutil.rmtree, scratches[-1], ignore_errors=True)
+        scratches = [
+            folders.enter_context(scratch_folder(context.scratch, each.name)) for each in benchmarks
+        ]
         with ExitStack() as running:
             children = []
             for benchmark, scratch in zip(benchmarks, scratches, strict=True):

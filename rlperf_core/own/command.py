@@ -10,16 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, DirectoryPath, Field, field_validator
+from pydantic import AfterValidator, DirectoryPath, Field, field_validator, model_validator
 
-from rlperf_core.analysis.times import seconds_in
+from rlperf_core.analysis.times import kind_named, seconds_in
 from rlperf_core.harness.benchmark import BadParameter, Benchmark, Context, require
 from rlperf_core.harness.child import reraise
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.sampling import Sampling, Windowed
 from rlperf_core.harness.supervisor import THREAD_VARIABLES
 from rlperf_core.own import inputs
-from rlperf_core.own.invocation import Finished, invoked
+from rlperf_core.own.invocation import Finished, OutputLost, invoked
 from rlperf_core.own.printed import Reader, Take, Unreadable, checked_pattern
 from rlperf_core.privacy import is_secret_name
 from rlperf_core.records.results import Sample
@@ -51,11 +51,24 @@ class Command(Benchmark):
     directory: DirectoryPath = Path()
     env: dict[Name, Value] = {}
     profile: bool = True
+    rate_is_assumed: bool = False  # The user gave neither a unit nor a direction.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_direction(cls, values: dict[str, Any]) -> dict[str, Any]:
+        unit = str(values.get("unit", ""))
+        return {
+            "lower_is_better": bool(seconds_in(unit)) or kind_named(unit) == "time",
+            "rate_is_assumed": not values.keys() & {"unit", "lower_is_better"},
+        } | values
 
     @field_validator("command", mode="before")
     @classmethod
     def _split(cls, command: object) -> object:
         return shlex.split(command) if isinstance(command, str) else command
+
+    def parameters(self) -> dict[str, Any]:
+        return {k: v for k, v in super().parameters().items() if k != "rate_is_assumed"}
 
     def identity(self) -> dict[str, Any]:
         """The first release left a `threads` or `seed` of 0 out. A new token is no new method."""
@@ -88,7 +101,7 @@ class Command(Benchmark):
                 if run.code:
                     self._fail(run)
                 try:
-                    figures.append(self.read(run.lines()))
+                    figures.append(self.read(run.text()))
                 except Unreadable as error:
                     raise BadParameter(f"the command {error}") from error
             return Sample(work=figures[-1] * run.seconds, seconds=run.seconds)
@@ -102,15 +115,18 @@ class Command(Benchmark):
 
         yield Windowed(window=window, check=check, needs_warmup=False, is_score=has_sign)
 
-    def read(self, lines: Iterable[str]) -> float:
-        reader = Reader(re.compile(self.pattern), self.take, self.unit, self.lower_is_better)
-        return reader.figure(lines)
+    def read(self, text: Iterable[str]) -> float:
+        pattern = re.compile(self.pattern)
+        reader = Reader(pattern, self.take, self.unit, self.lower_is_better, self.rate_is_assumed)
+        return reader.figure(text)
 
     @contextmanager
     def running(self, words: Sequence[str], context: Context) -> Iterator[Finished]:
         try:
             with invoked(words, self.environment(context), self.directory, echo=_echo) as run:
                 yield run
+        except OutputLost as error:
+            raise BadParameter(f"the command {error}") from error
         except OSError as error:
             if error.filename != words[0]:
                 raise

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +14,7 @@ from rlperf_core.harness.benchmark import BadParameter, Context
 from rlperf_core.harness.meter import Meter
 from rlperf_core.own.command import Command
 from rlperf_core.own.printed import Unreadable
+from rlperf_core.own.sieve import Passage, whole_lines
 from rlperf_core.records.results import Function, Profile
 
 _STACK = re.compile(r"(?P<thread>.*?thread \(\w+\)[^;]*);(?P<frames>.+) (?P<samples>\d+)")
@@ -27,10 +29,11 @@ class FormerCommand(Command):
 
     keeps_environment = False
 
-    def read(self, lines: Iterable[str]) -> float:
-        found = [text for line in lines for text in re.findall(self.pattern, line)]
+    def read(self, text: Iterable[str]) -> float:
+        lines = (line for passage in whole_lines(text) for line in Passage(passage).lines)
+        found = chain.from_iterable(map(re.compile(self.pattern).findall, lines))
         try:
-            values = [float(re.sub(r"[,_](?=\d{3}(?!\d))", "", text)) for text in found]
+            values = [float(re.sub(r"[,_](?=\d{3}(?!\d))", "", each)) for each in found]
             return values[-1] if self.take == "last" else median(values)
         except (ValueError, IndexError) as error:
             raise Unreadable("printed nothing that the earlier method can read") from error

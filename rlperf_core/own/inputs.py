@@ -13,7 +13,7 @@ from os.path import relpath
 from pathlib import Path
 
 from rlperf_core.analysis.workload_changes import code_first
-from rlperf_core.privacy import redact
+from rlperf_core.privacy import redact, redact_within
 from rlperf_core.records.results import Makeup
 
 _SMALL_BYTES, _MOST_FILES = 5_000_000, 100
@@ -21,6 +21,7 @@ _RECENT_COMMITS, _FILES_OF_A_COMMIT = 20, 6
 _PYTHON = re.compile(r"(?:.*/)?(?:python|pypy)[\d.]*")
 # As in `uv run python`: they choose the interpreter, so it has to be asked through them.
 _LAUNCHERS = ("uv", "poetry", "pdm", "hatch", "pixi", "pipenv", "conda", "mamba", "micromamba")
+# As the workload got them, which may differ from the run's own. Every release has kept these.
 _SPEED_VARIABLES = re.compile(r"\w+_NUM_THREADS|\w*TF32\w*|CUDA_(LAUNCH_BLOCKING|VISIBLE_DEVICES)")
 # Files in the working folder must not shadow what it imports, and -P is too new for some.
 _LIST_PACKAGES = """import sys
@@ -154,7 +155,9 @@ def examine(
 
     files = list(filter(is_input, files))[:_MOST_FILES]
     found = Makeup(
-        variables={k: v for k, v in environment.items() if _SPEED_VARIABLES.fullmatch(k)}
+        variables=redact_within(
+            {k: v for k, v in environment.items() if _SPEED_VARIABLES.fullmatch(k)}
+        )
     )
     found.neighbours = digests(islice(filter(is_input, _neighbours(files)), _MOST_FILES), folder)
     for place in dict.fromkeys([*(file.parent for file in files[:1]), folder]):

@@ -7,12 +7,22 @@ matched would leave an older line to stand for the last.
 import re
 from collections.abc import Iterator
 
+from rich.ansi import re_ansi
+
 from rlperf_core.analysis.times import SECONDS
 
 COUNTED = "it|iter|step|batch|epoch|episode|sample|frame|update|token|samp|obs|tok|img"
 _SIZE = r"(?<![\d,.])(\d+(?:\.\d+)?)( ?)"
 _USUAL_UNITS = ("ns", "us", "µs", "ms", "s", "min")
 _TIME = re.compile(rf"{_SIZE}({'|'.join(_USUAL_UNITS)})\b")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+m")
+
+
+def plain(text: str) -> str:
+    """Return the text without a terminal's codes."""
+    for codes in (_COLOUR, re_ansi):  # Nearly all are colours, and their pattern is the quicker.
+        text = codes.sub("", text) if "\x1b" in text else text
+    return text
 
 
 def turned(line: str, to_rate: bool, noun: str = f"(?:{COUNTED})s?") -> str:
@@ -36,13 +46,14 @@ def _in_other_units(line: str) -> Iterator[str]:
         yield from (form, form.replace(".000000000", ""))
 
 
-def _words(line: str) -> set[str]:
-    return set(re.findall(r"[^\W\d]+", line)) - SECONDS.keys()
+def words_of(line: str) -> frozenset[str]:
+    """Return the words that a later state of this line has too."""
+    return frozenset(re.findall(r"[^\W\d]+", line)).difference(SECONDS)
 
 
-def restated(line: str, like: str) -> Iterator[str]:
-    """Only a line with the same words as `like` is a later state of it."""
-    if _words(line) == _words(like):
+def restated(line: str, words: frozenset[str]) -> Iterator[str]:
+    """Yield the forms of a line that has just these words, and none of any other line."""
+    if words_of(line) == words:
         yield (tidy := re.sub(r"[ \t]+", " ", line))
         yield from (turned(tidy, way, r"[^\W\d]+") for way in (True, False))
         yield from _in_other_units(tidy)

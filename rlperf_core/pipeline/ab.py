@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rlperf_core import environ
 from rlperf_core.analysis import ab as analysis
 from rlperf_core.analysis.causes import is_contended
+from rlperf_core.analysis.variables import steering
 from rlperf_core.benchmarks.software import software
 from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import RlperfError
@@ -21,7 +22,7 @@ from rlperf_core.hardware.load import LoadWatch
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
 from rlperf_core.own.checkouts import require_own_code
-from rlperf_core.own.invocation import invoked
+from rlperf_core.own.invocation import Finished, OutputLost, invoked
 from rlperf_core.own.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
 from rlperf_core.pipeline.run import Progress
 from rlperf_core.privacy import redact, secrets_in
@@ -50,7 +51,7 @@ class Question(Section):
     b: str = Field(pattern=r"\S")
     pattern: Annotated[str, AfterValidator(checked_pattern)] | None = None
     take: Take = "last"
-    lower_is_better: bool = False
+    lower_is_better: bool | None = None  # None takes a rate, unless its label names a time.
     budget: Annotated[Duration, Field(gt=0)] = 120
     margin: Annotated[float, BeforeValidator(_percent), Field(ge=0, lt=100)] = 3
 
@@ -77,27 +78,41 @@ class _Turns:
         return Pair.model_validate({**figures, "first": first})
 
     def _figure(self, side: str) -> float:
-        asked, left = self.question, self.deadline - time.monotonic()
-        with invoked(["sh", "-c", getattr(asked, side)], environ.of_the_user(), None, left) as run:
-            if run.was_cut_off:
-                raise _OutOfTime(side.upper())
-            try:
-                if run.code:
-                    raise Unreadable(run.failure().message)
-                if not asked.pattern:
-                    return run.seconds
-                unit = "s" if asked.lower_is_better else ANY_RATE
-                reader = Reader(re.compile(asked.pattern), asked.take, unit, asked.lower_is_better)
-                if (figure := reader.figure(run.lines())) <= 0:
-                    raise Unreadable(f"printed {figure:g}, and a ratio needs figures above 0")
-            except Unreadable as error:
-                # Masked as one text, since a secret may span lines.
-                lines = redact("\n".join(run.last_lines(_LAST_LINES)), asked.secrets).splitlines()
-                said = redact(f"Command {side.upper()} {error}.", asked.secrets)
-                raise _CommandFailed(
-                    f"{said} Its last lines:" if lines else said, *lines
-                ) from error
-            return figure
+        words, left = ["sh", "-c", getattr(self.question, side)], self.deadline - time.monotonic()
+        try:
+            with invoked(words, environ.of_the_user(), None, left) as run:
+                if run.was_cut_off:
+                    raise _OutOfTime(side.upper())
+                try:
+                    return self._read(run)
+                except Unreadable as error:
+                    raise self._failure(side, error, run.last_lines(_LAST_LINES)) from error
+        except OutputLost as error:
+            raise self._failure(side, error, []) from error
+
+    def _read(self, run: Finished) -> float:
+        asked = self.question
+        if run.code:
+            raise Unreadable(run.failure().message)
+        if not asked.pattern:
+            return run.seconds
+        reader = Reader(
+            re.compile(asked.pattern),
+            asked.take,
+            unit="s" if asked.lower_is_better else ANY_RATE,
+            lower_is_better=bool(asked.lower_is_better),
+            rate_is_assumed=asked.lower_is_better is None,
+        )
+        if (figure := reader.figure(run.text())) <= 0:
+            raise Unreadable(f"printed {figure:g}, and a ratio needs figures above 0")
+        return figure
+
+    def _failure(self, side: str, error: Exception, last_lines: list[str]) -> _CommandFailed:
+        secrets = self.question.secrets
+        # Masked as one text, since a secret may span lines.
+        lines = redact("\n".join(last_lines), secrets).splitlines()
+        said = redact(f"Command {side.upper()} {error}.", secrets)
+        return _CommandFailed(f"{said} Its last lines:" if lines else said, *lines)
 
 
 def _take_turns(question: Question, result: AbResult, progress: Progress) -> None:
@@ -199,13 +214,14 @@ def compare_commands(
             profile=AB,
             hardware=hardware,
             software=software(home.environments),
+            variables=steering(environ.of_the_user()),
         )
         result = record.ab = AbResult(
             id=record.id,
             a=redact(question.a, question.secrets),
             b=redact(question.b, question.secrets),
             pattern=question.pattern,
-            lower_is_better=question.lower_is_better or not question.pattern,
+            lower_is_better=bool(question.lower_is_better) or not question.pattern,
             margin=question.margin / 100,
         )
         record.settings = {"a": result.a, "b": result.b} | question.model_dump(exclude={"a", "b"})

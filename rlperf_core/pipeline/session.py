@@ -2,13 +2,14 @@
 
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlperf_core.analysis.changes import changes_since
+from rlperf_core import environ
+from rlperf_core.analysis.changes import changes_since, variable_changes
+from rlperf_core.analysis.variables import steering
 from rlperf_core.analysis.wording import listing
 from rlperf_core.benchmarks.selection import idle_thresholds, select
 from rlperf_core.benchmarks.software import software
@@ -16,7 +17,8 @@ from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware.discovery import discover, machine_name
-from rlperf_core.harness.lock import is_within_a_run, machine_lock
+from rlperf_core.harness.lock import machine_lock
+from rlperf_core.harness.scratch import remove_abandoned
 from rlperf_core.home import Home
 from rlperf_core.pipeline.plan import Plan
 from rlperf_core.pipeline.run import Progress, Run, Services
@@ -50,6 +52,7 @@ def open_run(
         records = Records(home)
         machine = settings.machine or machine_name(hardware, records.identities())
         last = next(reversed(records.rows(machine)), None)
+        variables = steering(environ.of_the_user())
         if resume:
             if not last or not _was_cut_short(last, records):
                 raise UsageError(f"{machine} has nothing to resume: its latest run is complete.")
@@ -58,6 +61,11 @@ def open_run(
                 raise UsageError(
                     f"The machine changed since run {record.id} began "
                     f"({listing(list(map(str, changes)))}). Start a new run."
+                )
+            if changes := variable_changes(record, Record(variables=variables)):
+                progress.note(
+                    f"The rest of run {record.id} has other variables than its start: "
+                    f"{listing(list(map(str, changes)))}."
                 )
             settings = _resumed(record.settings, settings)
         else:
@@ -72,9 +80,9 @@ def open_run(
                 settings=_storable(settings),
                 hardware=hardware,
                 software=software(home.environments),
+                variables=variables,
             )
-        if not is_within_a_run():
-            shutil.rmtree(home.scratch, ignore_errors=True)  # Left by a killed run.
+        remove_abandoned(home.scratch)
         plan = Plan.make(settings, record.hardware, home, time.monotonic())
         run = Run(plan, record, Services(home, records, Syncer(home), progress, publish))
         progress.note(f"{settings.profile.capitalize()} run {record.id} on {machine}")

@@ -24,7 +24,8 @@ MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["warn", "fail"]
 DecisionKind = Literal["accept", "reset"]
-Topic = Literal["gpu", "disk", "software", "order"] | None  # Of a change. None bears on everything.
+# What a change is about. None bears on all figures.
+Topic = Literal["gpu", "disk", "software", "variable", "order"] | None
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
@@ -108,6 +109,11 @@ class Finding(Model):
         return self.causes[0].action if self.causes else ""
 
 
+def as_shown(value: str | None) -> str:
+    """Return a fact's value as a report gives it. An empty variable is not an absent one."""
+    return "none" if value is None else value or '""'
+
+
 class Change(Model):
     fact: str
     before: str | None
@@ -117,7 +123,7 @@ class Change(Model):
     topic: Topic = None
 
     def __str__(self) -> str:
-        values = f"{self.before or 'none'} → {self.after or 'none'}"
+        values = f"{as_shown(self.before)} → {as_shown(self.after)}"
         return f"{self.fact} {'was edited' if self.is_file else values}"
 
 
@@ -160,6 +166,7 @@ class Record(Shown):
     settings: dict[str, Any] = {}
     hardware: Hardware = Field(default_factory=Hardware)
     software: dict[str, str] = {}
+    variables: dict[str, str] | None = None  # Those that steer libraries. None if not recorded.
     health: Checkup | None = None
     benchmarks: list[BenchmarkResult] = []
     rechecks: list[BenchmarkResult] = []  # Second measurements, and experiments for a diagnosis.

@@ -9,7 +9,7 @@ from rlperf_core.analysis.grid import Grid
 from rlperf_core.analysis.wording import listing, number
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.document import Block, Bullets, Heading, Paragraph, Table, section
-from rlperf_core.records.run import Record
+from rlperf_core.records.run import Record, as_shown
 from rlperf_core.reports.published import Published
 from rlperf_core.reports.tables import change, specifications
 
@@ -33,7 +33,7 @@ def comparison_report(
     header = ("", "Run", "Machine", "Started", "Profile", "Verdict", "Reason")
     blocks = [Heading("rlperf: comparison", 1), Table(header, runs), *_remarks(columns)]
     blocks += section("Steps for the money", _value(columns))
-    rows = [(fact, *(x or "none" for x in each)) for fact, each in comparison.differences.items()]
+    rows = [(fact, *map(as_shown, each)) for fact, each in comparison.differences.items()]
     if len(records) > 1:
         same = Paragraph("No hardware or software fact differs.")
         blocks += section("What differs", [Table(("", *labels), rows) if rows else same])

@@ -1,4 +1,4 @@
-"""A home that format 1 wrote. Every later version must open it whole; it is never made again."""
+"""Homes that releases wrote. Every later version must open them whole. None is ever made again."""
 
 import json
 import shutil
@@ -13,7 +13,10 @@ from mlflow import MlflowClient
 from mlflow.store.db.utils import _get_alembic_config
 from mlflow.store.tracking.dbmodels.initial_models import Base
 
+from servers import http_server
+
 FIXTURE = Path(__file__).parent / "homes/format-1"
+SECOND_RELEASE = Path(__file__).parent / "homes/9892a21"
 
 
 def without_new_fields(shown, stored):
@@ -48,6 +51,39 @@ def test_a_format_1_home_opens_whole_and_still_gives_the_baseline(machine):
         report = Path(run.info.artifact_uri.removeprefix("file://"), "report.html")
         assert report.is_relative_to(machine.home.root)
         assert run_id in report.read_text()
+
+
+@pytest.mark.slow
+def test_the_second_releases_home_opens_whole_with_its_baselines_and_its_alert(machine):
+    """It has two sound runs of a simulated H100, a burn-in that failed on heat, and an `ab`."""
+    shutil.copytree(SECOND_RELEASE, machine.home.root)
+    machine.simulate("h100").env["RLPERF_MACHINE"] = "fixture"
+    machine.configure(
+        '[custom.train]\nkind = "command"\ncommand = "echo SPS: 4210"\n'
+        "pattern = 'SPS: (\\d+)'\nprofile = false"
+    )
+    assert [run["verdict"] for run in machine.json("runs")] == ["pass", "fail", "pass", "pass"]
+    for file in SECOND_RELEASE.glob("records/*/record.json"):
+        record = json.loads(file.read_text())
+        assert without_new_fields(machine.json("show", record["id"], "--full"), record) == record
+
+    with http_server() as (hook, notices):
+        told = ["--set", f"notify.webhook={hook}"]
+        light = machine.json("measure", "--only", "gpu0.h2d", "--only", "custom", *told)
+        judged = {name: m for name, m in light["metrics"].items() if m["verdict"]}
+        assert {n: (round(m["baseline"], 1), m["baseline_runs"]) for n, m in judged.items()} == {
+            "gpu0.h2d.pinned": (46.5, 2),
+            "gpu0.h2d.pageable": (5.4, 2),
+            "custom.train": (4210, 2),
+        }
+        assert (notices, machine.json("machines")["machines"][0]["verdict"]) == ([], "fail")
+        machine("measure", "--profile", "burn", "--budget", "3s", *told)
+        assert "Recovered: thermal on gpu0." in notices[0]["text"]
+        assert machine.json("machines")["machines"][0]["verdict"] == "pass"
+
+    machine("sync")
+    client = MlflowClient(machine.home.tracking_uri)
+    assert len(client.search_runs([client.get_experiment_by_name("rlperf").experiment_id])) == 6
 
 
 @pytest.mark.slow

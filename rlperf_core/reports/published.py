@@ -32,7 +32,7 @@ class Published:
 
 
 def _card(title: str, fp32_seconds: float, bf16_seconds: float, rest: Rates) -> Published:
-    matmul = {}
+    matmul: dict[str, float] = {}
     for name, seconds in (("gpu0.matmul.fp32", fp32_seconds), ("gpu0.matmul.bf16", bf16_seconds)):
         matmul |= {name: 2 * 8192**3 / 1e12 / seconds, f"{name}.seconds": seconds}
     return Published(title, _HAND_REPORT, matmul | rest)

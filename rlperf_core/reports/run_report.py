@@ -87,8 +87,8 @@ def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Bl
     for name in filter(grid.needs_a_row, order):
         m = compared[name]
         again = "" if m.recheck is None else number(m.recheck)
-        values = (quantity(m.value, m.unit), tables.baseline(m), again)
-        rows.append((name, m.verdict or "", tables.change(m), *values, m.note or impact(m)))
+        shown = (quantity(m.value, m.unit), tables.baseline(m), again)
+        rows.append((name, m.verdict or "", tables.change(m), *shown, m.note or impact(m)))
     header = ("Metric", "Verdict", "Change", "This run", "Baseline", "Again", "Impact")
     yield Table(header, rows, "llrrrr")
     for name in order[:_CHARTED_METRICS]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlperf_core.benchmarks.envs import engine
 from rlperf_core.benchmarks.envs.engine import Engine, Setting
-from rlperf_core.benchmarks.envs.gym_vector import rom_name
+from rlperf_core.benchmarks.envs.family import rom_name
 from rlperf_core.harness.benchmark import Context, require
 from rlperf_core.harness.sampling import Windowed
 from rlperf_core.harness.side_environment import SideEnvironment

@@ -10,7 +10,10 @@ import argparse
 import csv
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median, stdev
 
@@ -19,6 +22,7 @@ from rich.table import Table
 
 from rlperf_core.analysis.confirmation import has_recovered
 from rlperf_core.analysis.detector import Assessment, assess, within_run_noise
+from rlperf_core.analysis.past import PastValue, against
 from rlperf_core.analysis.thresholds import Thresholds
 
 # A window has one value more than the runs that are judged: a run's second measurement is stood in
@@ -29,6 +33,13 @@ RUNS, QUIET, STEADY = 31, 0.03, 0.02
 LENGTH = RUNS + 1
 SHAPES = ("normal", "skewed", "two-level", "outliers", "wandering")
 TIMES = "talos"  # These files hold times, and the others rates.
+HOSTS = {
+    "share": (0.1, 0.2, 0.35, 0.5),
+    "lower": (0.5, 0.6, 0.75, 0.9),
+    "noise": (0.01, 0.02, 0.03, 0.05),
+    "spell": (0, 3, 6),
+}
+SHORT, LONG, STAY = 30, 200, 60  # Runs: a short history, a long one, and a fall for good.
 
 
 def scaled_mad(values: Window) -> float:
@@ -194,6 +205,73 @@ def slides(rng: random.Random, noise: float = 0.005, tries: int = 50) -> Table:
     return table
 
 
+@dataclass(frozen=True)
+class Host:
+    """A machine whose rate flips between 1 and `lower`."""
+
+    share: float  # Of its runs, on the lower level.
+    lower: float
+    noise: float
+    spell: int  # The mean length of a stay on the lower level, or 0 for independent flips.
+
+    def states(self, rng: random.Random, runs: int) -> list[bool]:
+        """Return whether each run is on the lower level."""
+        stays = 1 - 1 / self.spell if self.spell else self.share
+        falls = (1 - stays) * self.share / (1 - self.share)
+        lows = [rng.random() < self.share]
+        while len(lows) < runs:
+            lows.append(rng.random() < (stays if lows[-1] else falls))
+        return lows
+
+    def rates(self, rng: random.Random, lows: Sequence[bool]) -> Window:
+        return [(self.lower if low else 1) * rng.gauss(1, self.noise) for low in lows]
+
+
+def replay(past: list[PastValue], values: Window) -> Iterator[bool]:
+    """Judge each value as a run is judged, add it to `past`, and yield whether it is an alarm."""
+    for value in values:
+        found = against(past, value, Thresholds())
+        past.append(PastValue(len(past), value, found.verdict == "fail"))
+        yield is_alarm(found)
+
+
+def two_level_trial(host: Host, rng: random.Random) -> dict[str, list[bool]]:
+    """Return the outcomes of one history, by the column that they count in."""
+    lows = host.states(rng, LONG + 5)
+    rates, past = host.rates(rng, lows), list[PastValue]()
+    raised = list(replay(past, rates[:LONG]))
+    # Until it has come back twice, nothing tells a host that flips from one that has a fault.
+    returns = [at for at in range(1, LONG) if lows[at - 1] and not lows[at] and not all(lows[:at])]
+    known = max(SHORT, returns[1] if len(returns) > 1 else LONG)
+    outcomes = defaultdict(list[bool])
+    outcomes["false, runs 1-30"] = raised[:SHORT]
+    outcomes["false, later"] = raised[SHORT:]
+    outcomes["and after two returns"] = raised[known:]
+    for at in (SHORT, LONG // 2, LONG):
+        found = list(replay(past[:at], [0.9 * rate for rate in rates[at : at + 5]]))
+        outcomes["10% at once"].append(found[0])
+        outcomes["10% in 5 runs"].append(any(found))
+    found = list(replay(past, host.rates(rng, [True] * STAY)))
+    outcomes["stays low: in 20 runs"].append(any(found[:20]))
+    outcomes[f"warns at run {STAY}"].append(found[-1])
+    return outcomes
+
+
+def two_levels(rng: random.Random, tries: int) -> Table:
+    hosts = [Host(*each) for each in product(*HOSTS.values())] * tries
+    trials = [(host, two_level_trial(host, rng)) for host in hosts]
+    groups = {"all": [outcomes for _, outcomes in trials]}
+    for name, values in HOSTS.items():
+        for value in values:
+            groups[f"{name} {value}"] = [o for host, o in trials if getattr(host, name) == value]
+    columns = list(trials[0][1])
+    table = Table("hosts", *columns, title=f"{len(hosts):,} two-level histories of {LONG} runs")
+    for label, group in groups.items():
+        shares = (fmean(x for outcomes in group for x in outcomes[name]) for name in columns)
+        table.add_row(label, *(f"{share:.2%}" for share in shares))
+    return table
+
+
 def on_windows(name: str, windows: list[Window], parts: dict[str, list[Window]]) -> Table:
     quiet = sum(noise_of(window) < QUIET for window in windows)
     columns = ("rule", "false alarms", "10% at once", "5% in 3 runs", "drift before 12%")
@@ -212,6 +290,7 @@ def main() -> None:
     parser.add_argument("--half", choices=("tuning", "held-out"), help="default: both")
     parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--windows", type=int, default=1000, help="for each shape of noise")
+    parser.add_argument("--hosts", type=int, default=3, help="for each kind of two-level history")
     options = parser.parse_args()
     rng, console = random.Random(options.seed), Console(width=110)
     series = options.series or (options.data and options.data / "series")
@@ -230,6 +309,8 @@ def main() -> None:
         shapes = {s: [simulated_window(rng, s) for _ in range(options.windows)] for s in SHAPES}
         windows = [window for each in shapes.values() for window in each]
         console.print(on_windows("simulated", windows, shapes), per_run(windows, rng))
+    if options.hosts:
+        console.print(two_levels(random.Random(options.seed), options.hosts))
 
 
 if __name__ == "__main__":

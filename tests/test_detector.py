@@ -128,3 +128,23 @@ def test_a_loss_is_never_forgotten(steady, later):
     history = noisy(0.005, steady) + [0.8 * value for value in noisy(0.005, later, seed=1)]
     found = assess(history, 80, Thresholds())
     assert (found.verdict, found.rule, found.began) == ("warn", "lasting", steady)
+
+
+def flipping(share, runs, seed=0):
+    rng = random.Random(seed)
+    return [(60 if rng.random() < share else 100) * rng.gauss(1, 0.02) for _ in range(runs)]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.2, 0.35, 0.5])
+def test_a_history_that_flips_between_two_levels_raises_no_alarm(share):
+    values = flipping(share, 500)
+    verdicts = [verdict(values[:n], values[n]) for n in range(100, 500)]
+    assert sum(each in ("warn", "fail") for each in verdicts) <= 2
+
+
+@pytest.mark.parametrize("share", [0.1, 0.35, 0.5])
+def test_a_loss_on_either_of_two_levels_is_found_and_so_is_staying_low(share):
+    history = [*flipping(share, 100), 100]
+    assert [verdict(history, value) for value in (100, 88, 60, 52)] == ["ok", "warn", "ok", "warn"]
+    low = [0.6 * value for value in noisy(0.02, 100)]
+    assert [verdict(history + low[:runs], 60) for runs in (20, 100)] == ["warn", "warn"]

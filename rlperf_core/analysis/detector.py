@@ -6,7 +6,7 @@ Values become levels, in which a difference is a share of the rate and higher is
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import takewhile
 from statistics import fmean, median
 from typing import TYPE_CHECKING
 
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 # The chance allowed for noise to raise any warning in a run, however many metrics it has.
 _FALSE_ALARMS_PER_RUN = 0.04
 _FALSE_ALARMS_PER_METRIC = 0.002
-LASTING_RUNS, _LONG_RUNS, _DIPS_WITHIN = 3, 20, 30
+LASTING_RUNS, _LONG_RUNS, _FALLS_WITHIN = 3, 20, 200
 MAD_TO_SIGMA = 1.4826
 # As shares of the loss that is being judged: the drops that are about as deep as it, and those at
-# which a run has left the reference, is still down, and is part of the loss's onset.
-ALIKE_FROM, ALIKE_TO, _LEFT, STILL_DOWN, _ONSET = 0.7, 1.5, 1 / 3, 1 / 2, 1 / 4
+# which a run is still down, and is part of the loss's onset.
+ALIKE_FROM, ALIKE_TO, _STILL_DOWN, _ONSET = 0.7, 1.5, 1 / 2, 1 / 4
 _WORTH_A_LOOK = 0.8  # Of the smallest threshold. Above it, earlier runs may make up the rest.
 _EVEN = 1 / 8  # Of the deepest of the last runs, which each of them must be down by.
 # Runs in a row share their weather, so they average less noise away than independent ones would.
@@ -65,33 +65,6 @@ def loss_of(drop: float) -> float:
     return -math.expm1(min(-drop, 700)) + 1e-12  # So that a loss of exactly 5% reaches 5%.
 
 
-def _drops(levels: Sequence[float], reference: "Reference", depth: float) -> list[float]:
-    """How far each run is below the reference or, before that was reached, below its own level."""
-    centre, drops = reference.level.centre, list[float]()
-    for part in reference.parts:
-        if part.start >= reference.level.start or (
-            part.runs >= LASTING_RUNS and centre - part.centre <= _LEFT * depth
-        ):
-            break
-        drops += [part.centre - x for x in levels[part.start : part.end]]
-    return drops + [centre - x for x in levels[len(drops) :]]
-
-
-def _is_alike(drop: float, depth: float) -> bool:
-    return ALIKE_FROM * depth <= drop <= ALIKE_TO * depth
-
-
-def _falls(drops: Sequence[float], depth: float) -> list[list[float]]:
-    """Return the drops of each spell of runs that left the reference and came back to it."""
-    spells = [list(runs) for _, runs in groupby(drops, lambda drop: drop > _LEFT * depth)]
-    return [runs for runs in spells[:-1] if runs[0] > _LEFT * depth]
-
-
-def _has_spiked(drops: Sequence[float], depth: float) -> bool:
-    """Whether a fall about this deep has ended before it could be called lasting."""
-    return any(len(f) < LASTING_RUNS and _is_alike(max(f), depth) for f in _falls(drops, depth))
-
-
 def _onset(reference: "Reference", depth: float, down_for: int, runs: int) -> tuple[Rule, int]:
     """Whether an older loss came in one step or slowly, and where it began."""
     centre = reference.level.centre
@@ -115,6 +88,7 @@ def assess(
 
     `spikes` are failed results that soon went away, or None if a failure still stands.
     """
+    from rlperf_core.analysis.falls import falls_like, is_alike, is_habit
     from rlperf_core.analysis.reference import find_reference
 
     if not history:
@@ -123,41 +97,41 @@ def assess(
     earlier, left_out, now = scaled[: len(history)], scaled[len(history) : -1], scaled[-1]
     reference = find_reference(earlier, now, limits.noise)
     level, noise, bar = reference.level, reference.noise, reference.bar
-    depth = level.centre - now
+    depth, kept = level.centre - now, reference.kept
+    places = kept[level.start : level.end]
 
     def margin(drop: float, shrink: float = 1.0) -> float:
         return abs(drop) / (noise * shrink) - bar
 
     found = Assessment(
         "ok",
-        baseline=median(history[level.start : level.end]),
+        baseline=median([history[at] for at in places]),
         loss=loss_of(depth),
         noise=noise,
         runs=level.runs,
         margin=margin(depth),
-        level=range(level.start, level.end),
+        level=places,
         hidden=hidden if (hidden := loss_of(noise * bar)) > (limits.chosen or 1) else None,
     )
     if found.loss < _WORTH_A_LOOK * min(limits.lasting, limits.warn):
         is_gain = found.margin >= 0 and found.loss <= -limits.warn
         return replace(found, verdict="improved") if is_gain else found
 
-    all_drops = _drops(earlier, reference, depth)
-    drops = [*all_drops[-_DIPS_WITHIN:], depth]
-    down_for = len(list(takewhile(lambda drop: drop >= STILL_DOWN * depth, reversed(drops))))
-    # Where such dips are common, several in a row are too.
-    dips = [sum(_is_alike(drop, depth) for drop in fall) for fall in _falls(drops[:-1], depth)]
-    share = sum(dips) / len(drops)
-    is_usual = sum(map(bool, dips)) >= 2 and share**down_for > _FALSE_ALARMS_PER_METRIC
+    drops = [*(level.centre - earlier[at] for at in kept[-_FALLS_WITHIN:]), depth]
+    down_for = len(list(takewhile(lambda drop: drop >= _STILL_DOWN * depth, reversed(drops))))
+    recent = [level.centre - x for x in (*earlier[-_FALLS_WITHIN:], now)]
+    failed = [[drop] for x in left_out if is_alike(drop := level.centre - x, depth)]
+    falls, before = falls_like(depth, recent) + failed, len(recent) + len(failed) + 1 - down_for
+    is_usual = is_habit(falls, before, depth, down_for, noise, bar)
 
     def margins_over_runs() -> Iterator[float]:
         """Yield the margins of the last three runs, and of those since the reference ended."""
         last = drops[-LASTING_RUNS:]
         # Every run must be down: one outlier can carry a mean.
-        if len(history) >= LASTING_RUNS + 2 and min(last) >= _EVEN * max(last):
+        if len(kept) >= LASTING_RUNS + 2 and min(last) >= _EVEN * max(last):
             drop = fmean(last)
             yield margin(drop, _NOISE_OF_LASTING) if loss_of(drop) >= limits.lasting else -1
-        if (runs := min(_LONG_RUNS, len(history) + 1 - level.end)) > LASTING_RUNS + 1:
+        if (runs := min(_LONG_RUNS, len(kept) + 1 - level.end)) > LASTING_RUNS + 1:
             drop = median(drops[-runs:])
             shrink = _LONG_WIDENING * math.sqrt(1 / runs + 1 / level.runs)
             yield margin(drop, shrink) if loss_of(drop) >= limits.warn else -1
@@ -165,21 +139,17 @@ def assess(
     is_sudden = found.margin >= 0 and found.loss >= limits.warn
     is_grave = found.loss >= limits.fail
     over_runs = max(margins_over_runs(), default=-1)
-    if (is_usual and not is_grave) or not (is_sudden or over_runs >= 0):
+    # A lower level that lies at the limit would else warn whenever noise took a run across it.
+    is_clearly_grave = loss_of(depth - bar * noise) >= limits.fail
+    if (is_usual and not is_clearly_grave) or not (is_sudden or over_runs >= 0):
         return found
     if is_sudden and down_for < LASTING_RUNS:
-        has_passed = spikes is not None and (
-            _has_spiked(all_drops, depth)
-            or any(_is_alike(level.centre - x, depth) for x in left_out)
-        )
-        return replace(
-            found, verdict="fail" if is_grave and not has_passed else "warn", rule="step"
-        )
-    rule, began = _onset(reference, depth, down_for, len(history))
-    verdict: MetricVerdict = "fail" if is_grave and not is_usual else "warn"
-    return replace(
-        found, verdict=verdict, rule=rule, began=began, margin=max(found.margin, over_runs)
-    )
+        has_spiked = is_usual or any(len(fall) < LASTING_RUNS for fall in falls)
+        fails = is_grave and (spikes is None or not has_spiked)
+        return replace(found, verdict="fail" if fails else "warn", rule="step")
+    rule, began = _onset(reference, depth, down_for, len(kept))
+    found = replace(found, began=[*kept, len(history)][began], margin=max(found.margin, over_runs))
+    return replace(found, verdict="fail" if is_grave and not is_usual else "warn", rule=rule)
 
 
 def within_run_noise(assessments: Mapping[str, Assessment]) -> set[str]:

@@ -3,28 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 
-from rlperf_core.analysis.detector import ALIKE_TO, MAD_TO_SIGMA, STILL_DOWN, deviation
+from rlperf_core.analysis.detector import MAD_TO_SIGMA, deviation
+from rlperf_core.analysis.falls import without_falls
 from rlperf_core.analysis.levels import HELD, Stretch, Values, jitter, middle, stretches
 
 WINDOW = 30  # The runs that noise is read from.
 # Chosen on every other series in name order, as benchmarks/detector.py splits them.
 _QUIET_BAR, _NOISY_BAR, _QUIET, _NOISY = 2.9, 6.0, 0.025, 0.035
 _TRUSTED_AFTER = 12  # Runs after which the assumed noise no longer counts.
-_SLIDE = 6  # Runs that noise puts in falling order once in 720 times.
-_RETURNS, _TIME_AWAY, _RETURNS_WITHIN = 2, 0.2, 100
+_FLIPPING = 0.2  # The least noisiness of a history with two levels, whose tails are heavier.
 _OUTLIER = 6.5  # Scaled median absolute deviations, beyond which a run is a spike and no noise.
 _WIDENING, _WIDENING_FADES = 6, 1.7  # Spread counts 1.9 times from 3 runs, and 1.1 times from 11.
-_LUCK = 2  # Standard errors that a level is marked down by when the best is chosen.
 
 
 @dataclass(frozen=True)
 class Reference:
+    kept: list[int]  # The places of the runs that are in no fall. Stretches count only these.
     level: Stretch
-    parts: list[Stretch]  # Of the whole history.
+    parts: list[Stretch]
     noise: float  # A standard deviation.
     bar: float  # How many of those a loss must be.
 
@@ -32,9 +31,13 @@ class Reference:
 def find_reference(history: Sequence[float], value: float, assumed: float) -> Reference:
     values, runs = np.asarray(history), len(history)
     floor = assumed * max(0.0, 1 - (runs - 1) / _TRUSTED_AFTER) * math.sqrt(1 + 1 / runs)
+    # The new value may be the one with which a fall has come back.
+    kept = without_falls(np.append(values, value), floor)[:-1]
+    values, has_flipped, runs = values[kept], len(kept) < runs, len(kept)
     parts = stretches(values, floor)
     held = [part for part in parts if part.runs >= HELD]
-    level = _before_the_fall(values, _best(held, value, jitter(values))) if held else _start(values)
+    best = max(held, key=lambda part: part.centre, default=None)
+    level = _before_the_fall(values, best) if best else _start(values)
     so_far = [*(part for part in held if part.end <= level.start), level]
     # From within the reference and the levels before it, so that a loss cannot hide itself.
     within = np.concatenate([values[a:b] - centre for a, b, centre in so_far])[-WINDOW:]
@@ -47,13 +50,13 @@ def find_reference(history: Sequence[float], value: float, assumed: float) -> Re
     # Noisy metrics have heavier tails, so they need more. That is read from the typical run: a
     # tail that the history shows is in the noise already, and would otherwise count twice.
     noisiness = (max(typical, floor, lately) - _QUIET) / (_NOISY - _QUIET)
-    if level[:2] == (0, HELD) and runs >= _SLIDE and (np.diff(values[:_SLIDE]) < 0).all():
-        level = Stretch(0, 1, float(values[0]))  # It has slid from its first run.
+    noisiness = min(1.0, max(noisiness, _FLIPPING if has_flipped else 0.0))
     return Reference(
+        kept,
         level,
         parts,
         noise=max(spread * widening, floor, lately, 1e-9),
-        bar=_QUIET_BAR + (_NOISY_BAR - _QUIET_BAR) * min(1.0, max(0.0, noisiness)),
+        bar=_QUIET_BAR + (_NOISY_BAR - _QUIET_BAR) * noisiness,
     )
 
 
@@ -70,33 +73,8 @@ def _start(values: Values) -> Stretch:
     return Stretch(0, len(first := values[:HELD]), middle(first))
 
 
-def _best(held: list[Stretch], value: float, noise: float) -> Stretch:
-    """Return the highest level that the history does not keep leaving for about `value`."""
-    ranked = sorted(held, key=lambda level: _LUCK * noise / math.sqrt(level.runs) - level.centre)
-    return next((level for level in ranked if not _alternates(held, level, value)), ranked[-1])
-
-
-def _alternates(held: list[Stretch], level: Stretch, value: float) -> bool:
-    """Whether the history keeps leaving this level for about `value`, and coming back."""
-    if (depth := level.centre - value) <= 0:
-        return False
-    # Levels that last for months are changes that came and went, and no habit.
-    lately = [part for part in held if part.end > held[-1].end - _RETURNS_WITHIN]
-    visits = [
-        (is_up, sum(part.runs for part in parts))
-        for is_up, parts in groupby(
-            (part for part in lately if level.centre - part.centre <= ALIKE_TO * depth),
-            key=lambda part: level.centre - part.centre < STILL_DOWN * depth,
-        )
-    ]
-    ups = [at for at, (is_up, _) in enumerate(visits) if is_up]
-    between = visits[ups[0] : ups[-1] + 1] if ups else []
-    away = sum(runs for is_up, runs in between if not is_up)
-    return len(ups) > _RETURNS and away >= _TIME_AWAY * sum(runs for _, runs in between)
-
-
 def _spread(offsets: Values) -> float:
-    """A standard deviation that spikes do not inflate."""
+    """Return a standard deviation that spikes do not inflate."""
     rough = MAD_TO_SIGMA * middle(np.abs(offsets))
     kept = offsets[np.abs(offsets) <= _OUTLIER * rough]
     return deviation(kept.tolist()) if len(kept) >= HELD else rough

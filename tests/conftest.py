@@ -14,7 +14,9 @@ from rlperf_core.harness.benchmark import Context
 from rlperf_core.harness.sampling import Sampling
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry
+from rlperf_core.quick_start import collect_rarely
 from simulation import hooks, host, machines
+from warm.kinds import read_at_start
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -30,6 +32,16 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["PREFECT_PROFILES_PATH"] = str(Path(__file__).with_name("no-profiles.toml"))
 opt_out_of_telemetry()
+collect_rarely()
+_AT_START = read_at_start(os.environ)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """OpenCV and others set variables as they are imported, and no warm interpreter would suit."""
+    for name in read_at_start(os.environ):
+        del os.environ[name]
+    os.environ.update(_AT_START)
 
 
 def pytest_configure(config):
@@ -97,6 +109,12 @@ def pytest_collection_modifyitems(items):
         "test_prefect_ui.py",
         "test_service_faults.py",
         "test_fleet.py",
-        "test_workloads.py",
+        "test_benchmarks.py",
+        "test_gpu_machines.py",
+        "test_burn_and_links.py",
+        "test_end_to_end.py",
+        "test_gpu_end_to_end.py",
+        "test_recorded_machines.py",
+        "test_own_workloads.py",
     )
     items.sort(key=lambda item: item.path.name not in longest)

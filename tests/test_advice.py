@@ -84,6 +84,7 @@ def test_a_setting_that_clearly_won_by_turns_is_advised_though_it_then_read_lowe
     figures["atari.envpool_async.best"] = usual.model_copy(
         update={"value": 7000, "judged": False, "settings": {"workers": 2, "envs": 48, "batch": 16}}
     )
+    figures["atari.envpool_async.best"].labels = usual.labels | {"setting": "best"}
     figures["atari.envpool_async.best.gain"] = Measurement(value=gain, unit="×")
     [advice] = advise(POLICY.figures(record), 1000, 6000, None)
     assert f"num_envs={envs}," in advice.code

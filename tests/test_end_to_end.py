@@ -26,6 +26,7 @@ def query(machine, sql):
 def story(tmp_path_factory):
     """A healthy run in which a benchmark crashes once, then a run whose bandwidth has dropped."""
     machine = Machine(tmp_path_factory.mktemp("story"))
+    machine.migrates = True
     machine.script("bandwidth", "12.8 3.32 3.30")
     machine.script("work", "segfault 500 raise")
     good = machine.json("run", "--reason", "first <b>run</b>")
@@ -155,6 +156,7 @@ def test_fail_fast_stops_after_the_gate(story, tmp_path):
     assert (last["name"], last["status"]) == ("probe.work", "skipped")
 
 
+@pytest.mark.fresh
 def test_dead_services_lose_nothing_and_the_run_is_published_once_later(story, tmp_path):
     machine = copy_of(story, tmp_path)
     machine.env["MLFLOW_TRACKING_URI"] = f"http://ann:hunter2@127.0.0.1:{free_port()}"

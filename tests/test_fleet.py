@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+import databases
 from builders import POLICY
 from driving import Machine, eventually
 from rlperf_core.analysis.fleet import Member, mark_outliers
@@ -32,6 +33,7 @@ def test_a_fleet_reports_verdicts_outliers_and_a_dead_worker(tmp_path):
     desk = Machine(tmp_path / "desk", **shared)
     with ExitStack() as stack:
         database = stack.enter_context(postgres())
+        databases.put_empty("prefect", tmp_path / "prefect")
         options = f"server start --no-ui --host 127.0.0.1 --port {prefect_port}"
         stack.enter_context(desk.background(*options.split(), command=PREFECT, name="prefect"))
         stack.enter_context(mlflow_server(desk, database, mlflow_port))

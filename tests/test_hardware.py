@@ -17,6 +17,7 @@ def tree(root, files):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "expected"),
     [

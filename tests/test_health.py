@@ -161,7 +161,6 @@ RULES = {
     "no fabric": (of(SXM | {"fabric": (0, 0, 0)}), "pass"),
     "fabric not started": (of(SXM | {"fabric": (1, 0, 0)}), "fail", "fabric"),
     "fabric after a boot": (of(SXM | {"fabric": (2, 0, 0)}, uptime_minutes=3), "warn", "fabric"),
-    "fabric after a reload": (logged(RELOAD, card=SXM | {"fabric": (2, 0, 0)}), "warn", "fabric"),
     "fabric stuck": (of(SXM | {"fabric": (2, 0, 0)}, uptime_minutes=11), "fail", "fabric"),
     "fabric failed": (of(SXM | {"fabric": (3, 999, 0)}), "fail", "fabric"),
     "fabric degraded": (of(SXM | {"fabric": (3, 0, 0b10101001)}), "fail", "fabric"),
@@ -192,6 +191,10 @@ def test_each_rule_tells_the_sick_from_the_sound(rule, check):
     found = check(hardware)
     assert outcome(found) == tuple(expected)
     assert all(finding.causes[0].action for finding in found.findings)
+
+
+def test_a_fabric_may_still_be_registering_a_minute_after_a_reload(check):
+    assert outcome(check(logged(RELOAD, card=SXM | {"fabric": (2, 0, 0)}))) == ("warn", "fabric")
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,10 @@ HERE = pack.Target(f"3.{sys.version_info.minor}", platform.machine())
 NOT_ON_A_NODE = {
     "prefect": ("launching", "orchestration", "flows", "tasks"),
     "httpx": ("orchestration",),
-    "mlflow": ("store.mlflow_",),
-    "pandas": ("store.exporting", "store.grids", "store.dates"),
-    "pyarrow": ("store.grids",),
-    "dateparser": ("store.dates",),
+    "mlflow": ("store.mlflow",),
+    "pandas": ("exchange.exporting", "exchange.tables.grids", "exchange.tables.dates"),
+    "pyarrow": ("exchange.tables.grids",),
+    "dateparser": ("exchange.tables.dates",),
     "warp": ("benchmarks.physics.warp",),
     "mujoco_warp": ("benchmarks.physics.warp",),
     "sample_factory": ("benchmarks.envs.sample_factory_script",),
@@ -71,7 +71,7 @@ def test_every_library_that_a_node_imports_is_packed_or_comes_with_torch():
             elif helper not in files:
                 files.append(helper)
     libraries = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    libraries -= {"rlperf_core", "simulation"}
+    libraries -= {"rlperf_core", "simulation", "warm"}
     assert {"matplotlib", "scipy", "cv2", "hypothesis", "torch"} <= libraries
 
     chosen, providers = plan(), metadata.packages_distributions()

@@ -17,6 +17,7 @@ from servers import http_server, mlflow_server
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.fresh
 def test_each_signal_ends_every_process_and_the_run_resumes(machine):
     machine.script("bandwidth", "12 99")
     machine.script("work", "hang hang hang 7")

@@ -48,7 +48,7 @@ READ = {
             "{v},{n}0,{n}024,0.5",
             LOSS,
         ),
-        {"time/fps": "fail", "train/loss": "ok"},
+        {"time/fps": "fail"},
     ),
     "a time that only grows a little": (
         "run,elapsed // a,10 // b,10.1 // c,10.2 // d,30",

@@ -11,11 +11,12 @@ from rlperf_core.config.settings import Settings
 from rlperf_core.config.validation import validated
 from rlperf_core.errors import UsageError
 from rlperf_core.files import MAX_NESTING, check_nesting, read_user_text, too_deep
-from rlperf_core.records.stages import STAGES
+from rlperf_core.records.stages import CUSTOM, STAGES
 
 # Tables whose keys are names or globs, and so may hold dots themselves.
 _BY_NAME = ("benchmarks", "thresholds")
 _PARAMETER_TABLES = ("experiment", "env", "kwargs")
+_BENCHMARK = re.compile("|".join(("gpu.*|cpu|disk", *STAGES.keys() - {CUSTOM.name})))
 _MAX_MB = 1
 _PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\."""
 _LONG_KEY = re.compile(rf"(?m)(?:^[ \t]*+\[{{0,2}}|[{{,])(?:{_PART}){{{MAX_NESTING}}}")
@@ -106,7 +107,7 @@ def _assign(values: dict[str, Any], assignment: str) -> None:
         raise too_deep("A key of --set")
     if parents and parents[0] in _BY_NAME:
         parents = [parents[0], ".".join(parents[1:]) or "*"]
-    elif parents and (parents[0] in STAGES or re.fullmatch(r"gpu.*|cpu|disk", parents[0])):
+    elif parents and _BENCHMARK.fullmatch(parents[0]):
         raise UsageError(f"{key}: no such key. Did you mean 'benchmarks.{key}'?")
     for parent in parents:
         values = values.setdefault(parent, {})

@@ -19,7 +19,7 @@ def browsing():
     only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=program, args=[only_loopback, "--disable-quic"]
+            executable_path=program, args=[only_loopback, "--disable-quic", "--disable-gpu"]
         )
         page = browser.new_page()
         page.set_default_timeout(60_000)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -13,10 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+import databases
 from rlperf_core.home import Home
 from rlperf_core.processes import owned
 from rlperf_core.store.local import Records
 from simulation import host, machines
+from warm.client import hear_ctrl_c
 
 COMMAND = [sys.executable, "-P", "-m", "rlperf_core"]
 
@@ -44,6 +45,8 @@ def need_simulated_cuda():
 class Machine:
     """A working folder with a home, in which the probes are installed as a plug-in."""
 
+    migrates = False  # Whether the services make their databases themselves.
+
     def __init__(self, folder, **environment):
         self.folder = folder
         self.home = Home(folder / "mlruns")
@@ -52,6 +55,7 @@ class Machine:
         info.mkdir(parents=True)
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: probes\nVersion: 1\n")
         (info / "entry_points.txt").write_text("[rlperf.benchmarks]\nprobes = probes:benchmarks\n")
+        (folder / "site/sitecustomize.py").write_text("import warm.descendant")
         (folder / "rlperf.toml").write_text('only = ["probe"]\nretry_delay = 0.1\n')
         self.env = {
             **os.environ,
@@ -92,7 +96,17 @@ class Machine:
         with (self.folder / "rlperf.toml").open("a") as file:
             file.write(text + "\n")
 
+    def _spare_migrations(self, command=None, *_):
+        if self.migrates:
+            return
+        if command in ("run", "serve") and "PREFECT_API_URL" not in self.env:
+            databases.put_empty("prefect", self.home.prefect)
+        if command in ("run", "serve", "import") and "MLFLOW_TRACKING_URI" not in self.env:
+            databases.put_empty("mlflow", self.home.root)
+
     def __call__(self, *arguments, code=0):
+        if code != 2:  # Some tests see that bad usage leaves nothing behind.
+            self._spare_migrations(*arguments)
         done = subprocess.run(
             [*COMMAND, *map(str, arguments)],
             cwd=self.folder,
@@ -110,6 +124,7 @@ class Machine:
     @contextmanager
     def background(self, *arguments, command=COMMAND, name="background"):
         """Yields the process, and a call that gives its output so far."""
+        self._spare_migrations(*arguments)
         log = self.folder / f"{name}.log"
         with (
             log.open("w") as output,
@@ -120,8 +135,7 @@ class Machine:
                 env=self.env,
                 stdout=output,
                 stderr=output,
-                # A shell ignores Ctrl-C for its background jobs, and their children inherit that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=hear_ctrl_c,
             ) as process,
         ):
             yield process, log.read_text

@@ -76,7 +76,7 @@ def postgres():
 
 @contextmanager
 def mlflow_server(machine, database, port):
-    command = ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", *python_module("mlflow")]
+    machine.env["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"], command = "false", python_module("mlflow")
     options = f"server --backend-store-uri {database} --workers 1 --host 127.0.0.1 --port {port}"
     with machine.background(*options.split(), command=command, name="mlflow"):
         eventually(lambda: answers(f"http://127.0.0.1:{port}/health"))

@@ -15,12 +15,18 @@ _PASSED_ON = {"stdin", "stdout", "stderr", "pass_fds", "cwd", "env", "start_new_
 _ONLY_FOR_THE_CALLER = {"bufsize", "text", "encoding", "errors"}
 
 
+def hear_ctrl_c():
+    """As `preexec_fn`. A shell ignores Ctrl-C in background jobs, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Popen(subprocess.Popen):
     _line = None  # The interpreter sends the fork's exit code over it.
 
     def __init__(self, args, *positional, **options):
         self._options = options
-        self._may_fork = not positional and options.keys() <= _PASSED_ON | _ONLY_FOR_THE_CALLER
+        given = {name for name in options if options[name] is not hear_ctrl_c}  # A fork hears it.
+        self._may_fork = not positional and given <= _PASSED_ON | _ONLY_FOR_THE_CALLER
         super().__init__(args, *positional, **options)
 
     def _get_handles(self, *streams):

@@ -26,11 +26,21 @@ _COMMAND = (
     "rlperf_core.reports.terminal",
     "matplotlib.backends.backend_svg",
     "pandas",
+    "httpx",
+    "dateparser",
 )
 _MLFLOW = (
     "rlperf_core.store.mlflow.sync",
     "mlflow.store.tracking.sqlalchemy_store",
     "mlflow.store.model_registry.sqlalchemy_store",
+)
+_PREFECT = (
+    "prefect.main",
+    "prefect.cli",
+    "prefect.runner",
+    "prefect.server.api.server",
+    "prefect.workers.process",
+    "alembic.command",
 )
 
 
@@ -43,6 +53,7 @@ KINDS = {
     "command": Kind(_COMMAND),
     "driver": Kind(("rlperf_core.hardware.readout",)),
     "mlflow": Kind(_MLFLOW),
+    "prefect": Kind(_PREFECT),
     "benchmark": Kind(_HARNESS, _OF_A_BENCHMARK),
     "envpool": Kind((*_HARNESS, "gymnasium", "envpool"), _OF_A_BENCHMARK),
     "torch": Kind(_TORCH, _OF_A_BENCHMARK),
@@ -60,12 +71,16 @@ def kind_for(command, environment):
     if command[:3] != [sys.executable, "-P", "-m"]:
         return None
     match command[3:]:
-        case ["rlperf_core", *_]:
+        case ["rlperf_core" | "rlperf_core.pipeline.watch", *_]:
             return "command"
         case ["rlperf_core.hardware.readout", *_]:
             return "driver"
-        case ["rlperf_core.quick_start", "rlperf_core.store.mlflow.sync", _]:
+        case ["rlperf_core.quick_start", "rlperf_core.store.mlflow.sync", _] | ["mlflow", *_]:
             return "mlflow"
+        case ["rlperf_core.quick_start", "prefect", *_] | ["prefect", *_]:
+            return "prefect"
+        case ["rlperf_core.launching.runner" | "rlperf_core.launching.schedules", *_]:
+            return "prefect"
         case ["rlperf_core.harness.fork_server", _, *modules]:
             return _kind_with(modules, environment)
         case ["rlperf_core.harness.child", job]:

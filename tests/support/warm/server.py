@@ -29,6 +29,7 @@ _DECLINED = b"0"
 
 def _load(kind):
     gc.disable()
+    os.environ["PREFECT_HOME"] = str(Path.cwd())
     if kind == "simulated_cuda":
         os.environ[state.BACKEND] = str(import_module("simulation.host").backend())
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -82,6 +83,7 @@ def _serve(listener):
         else:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             os.setsid()
             line.send(b"%d" % os.getpid())
             for each in (line, listener, bell, ringer, *lines.values()):
@@ -121,6 +123,9 @@ def _take_environment(environment):
     sys.path[:] = [*map(os.path.abspath, _search_path(environment)), *installed]
     sys.modules.pop("sitecustomize", None)
     site.execsitecustomize()
+    if prefect := sys.modules.get("prefect"):  # It read its settings as it was imported.
+        prefect.context.refresh_global_settings_context()
+        prefect.logging.configuration.setup_logging(incremental=False)
 
 
 def main():

@@ -243,7 +243,7 @@ def two_level_trial(host: Host, rng: random.Random) -> dict[str, list[bool]]:
     # Until it has come back twice, nothing tells a host that flips from one that has a fault.
     returns = [at for at in range(1, LONG) if lows[at - 1] and not lows[at] and not all(lows[:at])]
     known = max(SHORT, returns[1] if len(returns) > 1 else LONG)
-    outcomes = defaultdict(list[bool])
+    outcomes = defaultdict[str, list[bool]](list)
     outcomes["false, runs 1-30"] = raised[:SHORT]
     outcomes["false, later"] = raised[SHORT:]
     outcomes["and after two returns"] = raised[known:]
@@ -258,7 +258,7 @@ def two_level_trial(host: Host, rng: random.Random) -> dict[str, list[bool]]:
 
 
 def two_levels(rng: random.Random, tries: int) -> Table:
-    hosts = [Host(*each) for each in product(*HOSTS.values())] * tries
+    hosts = [Host(a, b, c, int(spell)) for a, b, c, spell in product(*HOSTS.values())] * tries
     trials = [(host, two_level_trial(host, rng)) for host in hosts]
     groups = {"all": [outcomes for _, outcomes in trials]}
     for name, values in HOSTS.items():

@@ -1,6 +1,7 @@
 """The public Python API. docs/results.md describes it, and what else may be relied on."""
 
 import json
+import shlex
 import subprocess
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
@@ -13,6 +14,7 @@ from rlperf_core.exchange import exporting
 from rlperf_core.home import Home
 from rlperf_core.processes import owned, python_module
 from rlperf_core.records.ab import AbResult
+from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.run import Record
 from rlperf_core.store.local import Records, parse_record
 
@@ -31,6 +33,7 @@ __all__ = [
     "ab",
     "check",
     "compare",
+    "explain",
     "health",
     "history",
     "load",
@@ -44,6 +47,7 @@ def _report(module: str, function: str) -> Callable[[object], str]:
 
 
 Record.in_brief, AbResult.in_brief = _report("files", "in_brief"), _report("ab", "in_brief")
+Explanation.in_brief = _report("explanation", "in_brief")
 Record.in_a_notebook = _report("files", "job_summary")
 
 
@@ -155,6 +159,7 @@ def ab(
     pattern: str | None = None,
     lower_is_better: bool | None = None,
     take: str = "last",
+    watch: str | float | None = None,
     budget: str | float = "2m",
     margin: str | float = "3%",
     reason: str | None = None,
@@ -167,7 +172,7 @@ def ab(
     from rlperf_core.pipeline.ab import Question, compare_commands
     from rlperf_core.reports.terminal import TerminalProgress
 
-    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better}
+    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better, "for": watch}
     question = validated(Question, {"a": a, "b": b, "budget": budget, "margin": margin, **how})
     settings, place = _settings(config, reason=reason), _records(home).home
     with closing(TerminalProgress()) as progress:
@@ -180,6 +185,39 @@ def ab(
     if record.ab.error:
         raise RlperfError(record.ab.error)
     return record.ab
+
+
+def explain(
+    command: str | Sequence[str] = (),
+    *,
+    pid: int | None = None,
+    watch: str | float = "30s",
+    start_up: str | float | None = None,
+    pattern: str | None = None,
+    steps: str | float | None = None,
+    price: float | None = None,
+    reason: str | None = None,
+    config: str | Path | None = None,
+    home: str | Path | None = None,
+    publish: bool = True,
+) -> Explanation:
+    """Say where a training's time goes. `watch` is `--for`. A crash raises RlperfError."""
+    from rlperf_core.config.validation import validated
+    from rlperf_core.pipeline.explain import Job, explain_job
+    from rlperf_core.reports.terminal import TerminalProgress
+
+    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    how = {"for": watch, "start_up": start_up, "pattern": pattern, "steps": steps}
+    job = validated(Job, {"command": words, "pid": pid, **how})
+    settings, place = _settings(config, reason=reason, price=price), _records(home).home
+    with closing(TerminalProgress()) as progress:
+        record, problem = explain_job(job, settings, place, progress, publish)
+        if problem:
+            progress.note(problem)
+    assert record.explanation is not None
+    if record.explanation.error:
+        raise RlperfError(record.explanation.error)
+    return record.explanation
 
 
 def health(*, home: str | Path | None = None) -> "Health":

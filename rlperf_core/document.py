@@ -1,6 +1,6 @@
 """The parts of a report. All text is plain: each renderer escapes it for its own markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -66,7 +66,29 @@ class Chart:
     doubling: bool = False
 
 
-Block = Heading | Paragraph | Bullets | Code | Table | Chart
+@dataclass(frozen=True)
+class Shares:
+    """Bars that are each divided among the same parts. Only HTML draws them."""
+
+    parts: Sequence[str]
+    bars: Mapping[str, Sequence[float]]
+
+
+@dataclass(frozen=True)
+class Box:
+    label: str
+    share: float  # Of the whole graph.
+    below: "Sequence[Box]" = ()
+
+
+@dataclass(frozen=True)
+class Flame:
+    """A flame graph with its roots at the top. Only HTML draws it."""
+
+    boxes: Sequence[Box]
+
+
+Block = Heading | Paragraph | Bullets | Code | Table | Chart | Shares | Flame
 
 
 def section(title: str, blocks: Iterable[Block]) -> list[Block]:

@@ -206,7 +206,7 @@ def test_two_checkouts_that_would_import_one_package_are_refused(machine):
         sides = [f"cd {each} && {prefix} {sys.executable} -m agent" for each in ("before", "after")]
         return machine("ab", *sides, r"--pattern=(\d+)", "--no-publish", code=code)
 
-    assert "Put PYTHONPATH=src before" in " ".join(compare("", 2).stderr.split())
+    assert "Put PYTHONPATH=src:$PYTHONPATH before" in " ".join(compare("", 2).stderr.split())
     assert "0.333×" in compare("PYTHONPATH=src", 1).stdout
 
 

@@ -14,6 +14,7 @@ from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.judge import Policy, assessed
 from rlperf_core.analysis.wording import count, is_a_speed, listing, number
 from rlperf_core.errors import UsageError
+from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.run import DIP, Metric, MetricVerdict, Record
 
 OTHER_HARDWARE, OTHER_METHOD = "other hardware", "not comparable: other method or settings"
@@ -29,6 +30,7 @@ class Column(BaseModel):
     renumbered: dict[int, int] = {}  # Cards that are shown under their numbers in the first run.
     troubles: dict[str, str] = {}  # The metrics that warned or failed in the run itself.
     price: float | None = None
+    explanation: Explanation | None = None  # Of a run of `rlperf explain`.
     steps_for_one: dict[str, float] = {}  # By workload, for one unit of the price's currency.
 
 
@@ -39,6 +41,9 @@ class Comparison(BaseModel):
     def __str__(self) -> str:
         lines = []
         for run in self.runs[1:]:
+            if run.explanation:
+                lines.append(f"Run {run.id}: {run.explanation}")
+                continue
             judged = {name: metric for name, metric in run.metrics.items() if metric.verdict}
             moved = {n: m for n, m in judged.items() if m.verdict in ("warn", "fail", "improved")}
             lines.append(
@@ -75,8 +80,10 @@ def impact(metric: Metric) -> str:
 
 
 def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] = ()) -> Comparison:
-    if other := next((record.id for record in records if record.answer), None):
+    if other := next((record.id for record in records if record.ab), None):
         raise UsageError(f"Run {other} compared two commands. `rlperf show {other}` has it.")
+    if len({bool(record.explanation) for record in records}) > 1:
+        raise UsageError("A run of `rlperf explain` can be compared only with others of its kind.")
     if prices and (len(prices) != len(records) or not all(0 < p < math.inf for p in prices)):
         raise UsageError(f"Give a price above 0 for each of the {count(len(records), 'run')}.")
     first, columns, shown = policy.figures(records[0]), [], []
@@ -87,6 +94,7 @@ def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] =
         run = policy.figures(numbering.record(record) if shares_a_card else record)
         shown.append(run.record)
         columns.append(column := _column(run, first if at else None, policy))
+        column.explanation = record.explanation
         if shares_a_card:
             column.renumbered = {a: b for a, b in numbering.numbers.items() if a != b}
         if price := prices[at] if prices else record.settings.get("price"):
@@ -112,6 +120,8 @@ def _step_rates(run: Figures, column: Column) -> dict[str, float]:
     """Return each workload's best rate or, if no family names one, every figure in steps/s."""
     rates = {k: v for family, _ in run.by_family() for k, v in family.step_rates(run).items() if v}
     plain = (f for f in run.judged if f.is_sound and f.measurement.unit == "steps/s")
+    if (found := run.record.explanation) and found.steps_per_second:
+        return {"your training": found.steps_per_second}
     unlike = {name for name, metric in column.metrics.items() if metric.note == OTHER_METHOD}
     rates = rates or {figure.name: figure.value for figure in plain}
     return {name: rate for name, rate in rates.items() if name not in unlike}

@@ -8,7 +8,7 @@ from rlperf_core.analysis.causes import Case, ranked
 from rlperf_core.analysis.changes import changes_since, variable_changes
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import for_run, listing
-from rlperf_core.analysis.workload_changes import profile_findings, workload_changes
+from rlperf_core.analysis.workload_changes import phase_findings, profile_findings, workload_changes
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import Finding, Metric, Record
 
@@ -42,7 +42,11 @@ def diagnose(judgement: Judgement, run: Figures, good: Record | None) -> Judgeme
     return replace(
         judgement,
         findings=list(map(explained, judgement.findings)),
-        analysis=[*overall(run, judgement.metrics, low), *profile_findings(record, sorted(low))],
+        analysis=[
+            *overall(run, judgement.metrics, low),
+            *phase_findings(record, good, sorted(low)),
+            *profile_findings(record, sorted(low)),
+        ],
     )
 
 

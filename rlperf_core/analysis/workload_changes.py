@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rlperf_core.analysis.bottlenecks import grown_phases
 from rlperf_core.analysis.wording import listing
 from rlperf_core.records.results import Function, Makeup, Profile
 from rlperf_core.records.run import Change, Record
@@ -73,7 +74,7 @@ def _grown(profile: Profile) -> list[tuple[Function, float]]:
 
 
 def profile_findings(record: Record, regressed: list[str]) -> Iterator[str]:
-    """For these benchmarks."""
+    """Say which functions' shares grew in each of these benchmarks."""
     for name in regressed:
         if not (probe := record.recheck(probe_name(name, PROFILE))):
             continue
@@ -88,3 +89,13 @@ def profile_findings(record: Record, regressed: list[str]) -> Iterator[str]:
             yield f"Functions whose share of {name}'s time grew: {listing(said)}."
         else:
             yield f"No function's share of {name}'s time grew, so all of it slowed alike."
+
+
+def phase_findings(record: Record, good: Record | None, regressed: list[str]) -> Iterator[str]:
+    """Say which phase grew in each of these benchmarks, where both runs were split."""
+    for name in regressed:
+        result, earlier = record.benchmark(name), good.benchmark(name) if good else None
+        if result and result.split and good and earlier and earlier.split:
+            then, now = good.value(name), record.value(name)
+            if then and now and now < then:
+                yield f"In {name}, {grown_phases(earlier.split, then, result.split, now)}."

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.family import Family
 from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.phase_blocks import phase_chart, phase_table
 from rlperf_core.analysis.wording import interval, quantity
 from rlperf_core.benchmarks.physics.efficiency import describe
 from rlperf_core.benchmarks.physics.family import ProcessScaling, scaling_table, sweeps
@@ -43,6 +44,11 @@ class OwnWorkloads(Family):
             if figure.labels.get("curve") not in curves
         ]
         yield Table(("Metric", "Median", "Interval", "Details"), rows, "lrr")
+        if splits := {each.name: each.result.split for each in figures if each.result.split}:
+            yield from (phase_table(splits), phase_chart(splits))
+        for result in (each.result for each in figures if each.result.parameters.get("profile")):
+            if result.why_no_split:
+                yield Paragraph(f"{result.name} has no phases, because {result.why_no_split}.")
         controls = sweeps(figures[0].run.of(ProcessScaling))
         controls.pop("physics", None)  # Another scene says nothing of this one.
         for name, sweep in curves.items():

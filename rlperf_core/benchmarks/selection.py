@@ -20,6 +20,7 @@ from rlperf_core.config.validation import validated
 from rlperf_core.errors import UsageError, suggest
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.own.command import Command
+from rlperf_core.own.watched_command import WatchedCommand
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.stages import STAGES, stage_named
 
@@ -133,7 +134,9 @@ def _of_table(
     model, defaults = _KINDS["gymnasium" if kind == "env" else kind]
     if issubclass(model, Engine) and "env" not in values:
         raise UsageError(f"{name}.env: missing. Give the environment's id.")
-    if model in (Marl, Command):
+    if model is Command and "for" in values:
+        model = WatchedCommand
+    if issubclass(model, Marl | Command):
         defaults = {"gpu": hardware.visible_gpus[0].index if hardware.visible_gpus else None}
     if "directory" in model.model_fields:
         values.setdefault("directory", ".")

@@ -28,6 +28,10 @@ def ab(
         ),
     ] = None,
     take: Annotated[str, Option(metavar="WHICH", help="The last or the median match.")] = "last",
+    seconds: Annotated[
+        str | None,
+        Option("--for", metavar="TIME", help="Count each run's steps for so long, then stop it."),
+    ] = None,
     budget: Annotated[str, Option(metavar="TIME", help="The longest that it may run.")] = "2m",
     margin: Annotated[
         str, Option(metavar="PERCENT", help="A smaller difference counts as the same.")
@@ -52,7 +56,7 @@ def ab(
     from rlperf_core.reports.terminal import TerminalProgress
     from rlperf_core.store.local import Records
 
-    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better}
+    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better, "for": seconds}
     question = validated(Question, {"a": a, "b": b, "budget": budget, "margin": margin, **how})
     settings = load_settings(
         config, assignments or (), machine=machine, reason=reason, fail_on=fail_on

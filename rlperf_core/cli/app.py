@@ -15,6 +15,7 @@ from rlperf_core.cli import (
     ab,
     checking,
     exchange,
+    explain,
     history,
     inspecting,
     machine,
@@ -39,6 +40,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "measure": running.measure,
+    "explain": explain.explain,
     "ab": ab.ab,
     "health": machine.health,
     "hardware": machine.hardware,
@@ -61,7 +63,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "fleet": unattended.fleet,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    # The options of a command that is to be watched are its own, even with no -- before it.
+    app.command(name, context_settings={"allow_interspersed_args": name != "explain"})(command)
 app.add_typer(history.baseline, name="baseline")
 
 

@@ -40,4 +40,4 @@ def _keys_beside(model: type[BaseModel], path: list[str]) -> list[str]:
             for kind in (field.annotation, *get_args(field.annotation)):
                 if isinstance(kind, type) and issubclass(kind, BaseModel):
                     model = kind
-    return [key for key in model.model_fields if key != "folder"]
+    return [field.alias or key for key, field in model.model_fields.items() if key != "folder"]

@@ -142,7 +142,7 @@ class Meter:
         )
 
     def state(self, **facts: object) -> None:
-        """Say what the workload is made of: `made_of`, `contents` or `profile`."""
+        """Say what the workload is made of: `made_of`, `contents`, `profile` or `split`."""
         self.result = self.result.model_copy(update=facts)
         self._save(self.result)
 

@@ -29,5 +29,6 @@ def require_own_code(commands: Mapping[str, str], environment: Mapping[str, str]
             if (own / inner).is_dir() and _code_in(own / inner) != _code_in(entry):
                 raise UsageError(
                     f"Command {side} would import {entry} and not its own copy, which differs. "
-                    f"`pip install -e` does that. Put PYTHONPATH={inner} before its Python."
+                    f"`pip install -e` does that. Put PYTHONPATH={inner}:$PYTHONPATH before its "
+                    "Python."
                 )

@@ -30,7 +30,7 @@ Value = Annotated[str, Field(coerce_numbers_to_str=True)]
 _NO_SHELL = ". The command gets no shell: set `env` or `directory`, or write sh -c '…'"
 
 
-def _echo(chunk: bytes) -> None:
+def echo(chunk: bytes) -> None:
     sys.stdout.buffer.write(chunk)
     sys.stdout.buffer.flush()
 
@@ -87,9 +87,12 @@ class Command(Benchmark):
 
     def measure(self, meter: Meter) -> None:
         began = time.time() - 0.01  # File times come from a coarser clock.
-        super().measure(meter)
+        self.take_figure(meter)
         environment = self.environment(meter.context)
         meter.state(made_of=inputs.of_command(self.command, self.directory, environment, began))
+
+    def take_figure(self, meter: Meter) -> None:
+        super().measure(meter)
 
     @contextmanager
     def prepare(self, case: str, context: Context) -> Iterator[Windowed]:
@@ -99,7 +102,7 @@ class Command(Benchmark):
         def window(_seconds: float) -> Sample:
             with self.running(self.command, context) as run:
                 if run.code:
-                    self._fail(run)
+                    self.fail(run)
                 try:
                     figures.append(self.read(run.text()))
                 except Unreadable as error:
@@ -122,9 +125,15 @@ class Command(Benchmark):
 
     @contextmanager
     def running(self, words: Sequence[str], context: Context) -> Iterator[Finished]:
+        environment = self.environment(context)
+        with self.starting(words), invoked(words, environment, self.directory, echo=echo) as run:
+            yield run
+
+    @contextmanager
+    def starting(self, words: Sequence[str]) -> Iterator[None]:
+        """Turn what keeps a command from running into an error that is not retried."""
         try:
-            with invoked(words, self.environment(context), self.directory, echo=_echo) as run:
-                yield run
+            yield
         except OutputLost as error:
             raise BadParameter(f"the command {error}") from error
         except OSError as error:
@@ -133,7 +142,7 @@ class Command(Benchmark):
             hint = _NO_SHELL * bool(re.search(r"=|^(cd|source|export|\.)$", words[0]))
             raise BadParameter(f"cannot start {words[0]}: {error.strerror}{hint}") from error
 
-    def _fail(self, run: Finished) -> None:
+    def fail(self, run: Finished) -> None:
         failure = run.failure()
         last = "".join(f": {line.strip()}" for line in run.last_lines(1) if failure.kind == "crash")
         reraise(

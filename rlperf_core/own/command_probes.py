@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain
@@ -15,11 +13,12 @@ from rlperf_core.harness.meter import Meter
 from rlperf_core.own.command import Command
 from rlperf_core.own.printed import Unreadable
 from rlperf_core.own.sieve import Passage, whole_lines
+from rlperf_core.own.watching.source import in_library
+from rlperf_core.own.watching.stacks import py_spy
 from rlperf_core.records.results import Function, Profile
 
 _STACK = re.compile(r"(?P<thread>.*?thread \(\w+\)[^;]*);(?P<frames>.+) (?P<samples>\d+)")
 _FRAME = re.compile(r"(?P<name>.*?) \((?P<file>.*)\)")
-_LIBRARY = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/|(?=<frozen )")
 _WAITS = re.compile(r"/(threading|selectors|queue|socket|connection|thread)\.py\)$")
 _MOST_FUNCTIONS, _LEAST_SHARE = 150, 0.005
 
@@ -39,21 +38,17 @@ class FormerCommand(Command):
             raise Unreadable("printed nothing that the earlier method can read") from error
 
 
-def _py_spy() -> str | None:
-    return shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
-
-
 class ProfiledCommand(Command):
     """Under py-spy, for the share of the time that each function takes."""
 
     def skip_reason(self, context: Context) -> str | None:
-        return None if _py_spy() else "py-spy is not installed (pip install py-spy)"
+        return None if py_spy() else "py-spy is not installed (pip install py-spy)"
 
     def measure(self, meter: Meter) -> None:
         stacks = meter.context.scratch / "stacks.txt"
         # With --idle, waiting for a GPU or for a worker counts too.
         options = "--format=raw --nolineno --full-filenames --idle --threads --subprocesses"
-        words = [_py_spy() or "", "record", *options.split(), "-o", str(stacks), "--"]
+        words = [py_spy() or "", "record", *options.split(), "-o", str(stacks), "--"]
         with self.running([*words, *self.command], meter.context) as run:
             lines = stacks.read_text(errors="replace").splitlines() if stacks.exists() else []
             if not (functions := shares(lines, self.directory)):
@@ -80,8 +75,8 @@ def shares(stacks: Iterable[str], folder: Path) -> list[Function]:
     for frame, threads in times.items():
         share = max(threads.values()) / max(lengths.values())
         if share >= _LEAST_SHARE and (parts := _FRAME.fullmatch(frame)):
-            file, library = parts["file"], _LIBRARY.match(parts["file"])
-            file = file[library.end() :] if library else os.path.relpath(folder / file, folder)
+            library = in_library(parts["file"])
+            file = library or os.path.relpath(folder / parts["file"], folder)
             place = {"is_own": not library, "depth": depths[frame]}
             found.append(Function(name=f"{parts['name']} ({file})", share=round(share, 3), **place))
     return sorted(found, key=lambda each: (not each.is_own, -each.share))[:_MOST_FUNCTIONS]

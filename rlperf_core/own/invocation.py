@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rlperf_core.harness.lock import lock_within
 from rlperf_core.harness.supervisor import death
@@ -86,25 +86,6 @@ class _Waiter(threading.Thread):
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def _printed(pipe: IO[bytes], waiter: _Waiter) -> Iterator[bytes]:
-    """Yield all that the command wrote, however long the caller takes over each chunk."""
-    ready, size = select.poll(), 1 << 16
-    ready.register(pipe, select.POLLIN)
-    give_up = math.inf
-    while time.monotonic() < give_up:
-        is_over = not waiter.is_alive()
-        if is_over:  # One read of this size empties the pipe of what the command left in it.
-            size = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
-        if ready.poll(1000 * _PAUSE_SECONDS):
-            if not (chunk := os.read(pipe.fileno(), size)):
-                return
-            yield chunk
-        elif is_over:
-            return
-        if is_over:
-            give_up = min(give_up, time.monotonic() + _LINGER_SECONDS)
-
-
 @contextmanager
 def _needing_room() -> Iterator[None]:
     try:
@@ -126,6 +107,118 @@ def _store() -> Iterator[IO[bytes]]:
             output.close()
 
 
+class Running:
+    """A command that has been started. What it prints is kept while somebody listens."""
+
+    def __init__(
+        self,
+        process: "subprocess.Popen[bytes]",
+        waiter: _Waiter,
+        output: IO[bytes],
+        echo: Callable[[bytes], object],
+        began: float,
+    ) -> None:
+        assert process.stdout is not None
+        self.pid, self._process, self._pipe = process.pid, process, process.stdout
+        self._waiter, self._output, self._echo, self._began = waiter, output, echo, began
+        self._ready = select.poll()
+        self._ready.register(self._pipe, select.POLLIN)
+        self._is_open = True
+
+    @property
+    def is_over(self) -> bool:
+        return not self._waiter.is_alive()
+
+    def _hear(self, seconds: float) -> bytes:
+        """Keep and return what comes next. One read empties the pipe."""
+        if not self._is_open:
+            self._waiter.join(seconds)
+        elif self._ready.poll(1000 * seconds):
+            chunk = os.read(self._pipe.fileno(), fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
+            self._is_open = bool(chunk)
+            self._echo(chunk)
+            with _needing_room():
+                self._output.write(chunk)
+                self._output.flush()
+            return chunk
+        return b""
+
+    def listen(self, seconds: float) -> bytes:
+        """Return what it prints in so many seconds."""
+        heard, until = [], time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            heard.append(self._hear(left))
+            if self.is_over and not heard[-1]:
+                break
+        return b"".join(heard)
+
+    def finish(self) -> Finished:
+        """Wait for it to exit, and hear all that it wrote."""
+        while not self.is_over:
+            self._hear(_PAUSE_SECONDS)
+        self._hear(0)
+        give_up = time.monotonic() + _LINGER_SECONDS
+        while self._is_open and time.monotonic() < give_up and self._hear(_PAUSE_SECONDS):
+            pass
+        seconds = self._waiter.exited - self._began
+        return Finished(self._process.returncode, seconds, self._output, self._waiter.has_cut_off)
+
+    def interrupt(self, grace: float) -> Finished:
+        """Stop it as Ctrl-C would. What it prints or returns from then on is not its result."""
+        if self.is_over:
+            return self.finish()
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGINT)
+        until, seconds = time.monotonic() + grace, time.perf_counter() - self._began
+        self._output, heard = io.BytesIO(), self._output
+        while not self.is_over and time.monotonic() < until:
+            self._hear(0.05)
+        return Finished(0, seconds, heard, was_cut_off=False)
+
+
+def _hear_ctrl_c() -> None:
+    """A shell ignores Ctrl-C for its background jobs, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+@contextmanager
+def _process(
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    directory: Path | None,
+    output: IO[bytes],
+    echo: Callable[[bytes], object],
+    seconds: float = threading.TIMEOUT_MAX,
+    **options: object,
+) -> Iterator[Running]:
+    with ExitStack() as stack:
+        with _needing_room():
+            folder = tempfile.TemporaryDirectory(prefix="rlperf-", ignore_cleanup_errors=True)
+        environment = {**environment, **lock_within(Path(stack.enter_context(folder)))}
+        given: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+        began = time.perf_counter()
+        process = stack.enter_context(owned(words, env=environment, cwd=directory, **given))
+        assert process.stdout is not None
+        stack.enter_context(process.stdout)
+        (waiter := _Waiter(process, seconds)).start()
+        yield Running(process, waiter, output, echo, began)
+
+
+@contextmanager
+def started(
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    directory: Path | None = None,
+    echo: Callable[[bytes], object] = len,
+) -> Iterator[Running]:
+    """Start a command that is to be interrupted. Its whole tree is killed after the block."""
+    with (
+        _store() as output,
+        _process(words, environment, directory, output, echo, preexec_fn=_hear_ctrl_c) as running,
+    ):
+        yield running
+
+
 @contextmanager
 def invoked(
     words: Sequence[str],
@@ -139,20 +232,6 @@ def invoked(
     Nothing is parsed while it runs, so that a talkative command never waits for that.
     """
     with _store() as output:
-        with ExitStack() as running:
-            with _needing_room():
-                folder = tempfile.TemporaryDirectory(prefix="rlperf-", ignore_cleanup_errors=True)
-            environment = {**environment, **lock_within(Path(running.enter_context(folder)))}
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            start = time.perf_counter()
-            process = running.enter_context(owned(words, env=environment, cwd=directory, **pipes))
-            assert process.stdout is not None
-            waiter = _Waiter(process, seconds)
-            waiter.start()
-            for chunk in _printed(running.enter_context(process.stdout), waiter):
-                echo(chunk)
-                with _needing_room():
-                    output.write(chunk)
-                    output.flush()
-            waiter.join()
-        yield Finished(process.returncode, waiter.exited - start, output, waiter.has_cut_off)
+        with _process(words, environment, directory, output, echo, seconds) as running:
+            finished = running.finish()
+        yield finished

@@ -70,11 +70,16 @@ class Reader:
 
     def figure(self, text: Iterable[str]) -> float:
         """Return the figure in a text, which may come in chunks of any length."""
+        if (found := self.figure_if_any(text)) is None:
+            raise Unreadable(f"printed nothing that matches '{self.pattern.pattern}'")
+        return found
+
+    def figure_if_any(self, text: Iterable[str]) -> float | None:
         search = Search(self.pattern, self.lower_is_better, self._read)
         places = search.last(text) if self.take == "last" else search.every(text)
         found = [self._read(*place) for place in places]
         if not found:
-            raise Unreadable(f"printed nothing that matches '{self.pattern.pattern}'")
+            return None
         values = []
         for each in found:
             if isinstance(each, Unreadable):

@@ -1,11 +1,11 @@
 """`rlperf ab`: two commands by turns, until the answer is clear or the budget is spent."""
 
-import os
 import random
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -13,26 +13,22 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from rlperf_core import environ
 from rlperf_core.analysis import ab as analysis
 from rlperf_core.analysis.causes import is_contended
-from rlperf_core.analysis.variables import steering
-from rlperf_core.benchmarks.software import software
 from rlperf_core.config.settings import Duration, Section, Settings
-from rlperf_core.errors import RlperfError
-from rlperf_core.hardware.discovery import discover, machine_name
+from rlperf_core.errors import UsageError
 from rlperf_core.hardware.load import LoadWatch
-from rlperf_core.harness.lock import machine_lock
 from rlperf_core.home import Home
 from rlperf_core.own.checkouts import require_own_code
 from rlperf_core.own.invocation import Finished, OutputLost, invoked
 from rlperf_core.own.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
+from rlperf_core.own.watching.watch import Watching, watched
+from rlperf_core.pipeline import answering
 from rlperf_core.pipeline.run import Progress
 from rlperf_core.privacy import redact, secrets_in
 from rlperf_core.records.ab import AB, AbResult, Pair
+from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.results import BenchmarkResult, Conditions, Curve, Measurement, Point
-from rlperf_core.records.run import Record, RunVerdict, now
+from rlperf_core.records.run import Record, RunVerdict
 from rlperf_core.reports.ab import so_far
-from rlperf_core.reports.files import write_reports
-from rlperf_core.store.local import Records
-from rlperf_core.store.mlflow import tracking
 
 _LAST_LINES = 12
 _VERDICTS: dict[str, RunVerdict] = {"slower": "fail", "inconclusive": "warn"}
@@ -52,8 +48,14 @@ class Question(Section):
     pattern: Annotated[str, AfterValidator(checked_pattern)] | None = None
     take: Take = "last"
     lower_is_better: bool | None = None  # None takes a rate, unless its label names a time.
+    seconds: Annotated[Duration, Field(gt=0)] | None = Field(None, alias="for")
     budget: Annotated[Duration, Field(gt=0)] = 120
     margin: Annotated[float, BeforeValidator(_percent), Field(ge=0, lt=100)] = 3
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the figure is the commands' wall time."""
+        return not self.pattern and not self.seconds
 
     @property
     def secrets(self) -> list[str]:
@@ -80,20 +82,35 @@ class _Turns:
     def _figure(self, side: str) -> float:
         words, left = ["sh", "-c", getattr(self.question, side)], self.deadline - time.monotonic()
         try:
-            with invoked(words, environ.of_the_user(), None, left) as run:
+            with self._run(words, left) as (found, run):
                 if run.was_cut_off:
                     raise _OutOfTime(side.upper())
                 try:
-                    return self._read(run)
+                    return self._read(run, found)
                 except Unreadable as error:
                     raise self._failure(side, error, run.last_lines(_LAST_LINES)) from error
         except OutputLost as error:
             raise self._failure(side, error, []) from error
 
-    def _read(self, run: Finished) -> float:
+    @contextmanager
+    def _run(self, words: list[str], left: float) -> Iterator[tuple[Explanation | None, Finished]]:
+        asked, environment = self.question, environ.of_the_user()
+        if asked.seconds:
+            how = Watching(asked.seconds, pattern=asked.pattern)
+            with watched(words, environment, None, how) as watch:
+                yield watch
+        else:
+            with invoked(words, environment, None, left) as run:
+                yield None, run
+
+    def _read(self, run: Finished, found: Explanation | None) -> float:
         asked = self.question
         if run.code:
             raise Unreadable(run.failure().message)
+        if found and asked.lower_is_better is None:
+            if not found.steps_per_second:
+                raise Unreadable(f"has no rate, because {found.why_no_rate}")
+            return found.steps_per_second
         if not asked.pattern:
             return run.seconds
         reader = Reader(
@@ -192,8 +209,7 @@ def _as_figures(result: AbResult) -> BenchmarkResult:
         }
     for side in "ab":
         points = [Point(x=n, y=getattr(pair, side)) for n, pair in enumerate(result.pairs, 1)]
-        unit = "" if result.pattern else "s"
-        figures.curves[f"ab.pairs.{side}"] = Curve(x="pair", unit=unit, points=points)
+        figures.curves[f"ab.pairs.{side}"] = Curve(x="pair", unit=result.unit, points=points)
     return figures
 
 
@@ -201,30 +217,27 @@ def compare_commands(
     question: Question, settings: Settings, home: Home, progress: Progress, publish: bool = True
 ) -> tuple[Record, str | None]:
     """The stored record, and why it could not be published."""
+    if question.seconds and not question.pattern and question.lower_is_better is not None:
+        raise UsageError(
+            "With --for and no --pattern, the figure is steps/s and needs no direction."
+        )
     require_own_code({"A": question.a, "B": question.b}, environ.of_the_user())
     home.prepare()
-    records, owner = Records(home), f"`rlperf ab` (pid {os.getpid()}, home {home.root})"
-    with machine_lock(
-        owner, lambda other: progress.note(f"Waiting for {other} to finish."), settings.lock_wait
-    ):
-        hardware = discover(home.root)
-        record = Record(
-            machine=settings.machine or machine_name(hardware, records.identities()),
-            reason=redact(settings.reason),
-            profile=AB,
-            hardware=hardware,
-            software=software(home.environments),
-            variables=steering(environ.of_the_user()),
-        )
+    with answering.alone(AB, settings, home, progress):
+        record = answering.new_record(AB, settings, home)
+        hardware = record.hardware
         result = record.ab = AbResult(
             id=record.id,
             a=redact(question.a, question.secrets),
             b=redact(question.b, question.secrets),
             pattern=question.pattern,
-            lower_is_better=bool(question.lower_is_better) or not question.pattern,
+            lower_is_better=bool(question.lower_is_better) or question.is_timed,
+            watched_seconds=question.seconds,
             margin=question.margin / 100,
         )
-        record.settings = {"a": result.a, "b": result.b} | question.model_dump(exclude={"a", "b"})
+        record.settings = {"a": result.a, "b": result.b} | question.model_dump(
+            exclude={"a", "b"}, by_alias=True
+        )
         progress.note(f"Running A and B by turns, for at most {question.budget:g} s.")
         watch, began = LoadWatch(hardware.cpu.allowed), time.monotonic()
         watch.begin()
@@ -234,15 +247,5 @@ def compare_commands(
         result.contention = _contention(watch.finish(), cpus)
         record.add(_as_figures(result))
         record.verdict = "error" if result.error else _VERDICTS.get(result.verdict, "pass")
-        record.finished = now()
-        records.save(record)
-        write_reports(records, record, ())
-        if not publish or result.stopped == "interrupted" or not find_spec("mlflow"):
-            return record, None
-        progress.started("MLflow", "publishing")
-        try:
-            request = tracking.SyncRequest(experiment=settings.experiment, first=record.id)
-            tracking.sync(home, request).require(record.id)
-        except RlperfError as error:
-            return record, str(error)
-        return records.load(record.id), None
+        publish = publish and result.stopped != "interrupted"
+        return answering.keep(record, settings, home, progress, publish)

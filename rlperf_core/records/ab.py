@@ -20,7 +20,8 @@ class AbResult(Shown):
     id: str  # Of its record.
     a: str
     b: str
-    pattern: str | None = None  # Without one, the figures are seconds of wall time.
+    pattern: str | None = None
+    watched_seconds: float | None = None  # With neither, the figures are seconds of wall time.
     lower_is_better: bool = True
     margin: float = 0.03
     verdict: Answer = "inconclusive"
@@ -34,6 +35,10 @@ class AbResult(Shown):
     error: str | None = None
     short_error: str | None = None  # The same without the command's last lines.
     last_lines: list[str] = []
+
+    @property
+    def unit(self) -> str:
+        return "" if self.pattern else "steps/s" if self.watched_seconds else "s"
 
     @property
     def ratios(self) -> list[float]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rlperf_core.records.base import Model
+from rlperf_core.records.explanation import Split
 from rlperf_core.records.hardware import Link
 
 # Stages and kinds are open, so that a record with a new one still opens.
@@ -178,6 +179,8 @@ class BenchmarkResult(Model):
     full_load: float | None = None  # Seconds for which it is meant to keep its GPU fully busy.
     made_of: Makeup | None = None
     profile: Profile | None = None
+    split: Split | None = None  # Of a training whose time was split into phases.
+    why_no_split: str | None = None
     gpu: int | None = None
     gpus: list[int] = []  # For a benchmark that needs several.
     threads: int | None = None

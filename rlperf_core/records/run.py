@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from rlperf_core.records.ab import AB, AbResult
 from rlperf_core.records.base import Model, Shown, When
+from rlperf_core.records.explanation import EXPLAIN, Explanation
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import Checkup
 from rlperf_core.records.names import CardName, card_name
@@ -16,9 +17,10 @@ from rlperf_core.records.results import Cause as Cause
 
 FORMAT = 1
 IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
-ANSWER_PROFILES = (AB,)  # Those of the records that have an `answer`.
+ANSWER_PROFILES = (AB, EXPLAIN)  # Those of the records that have an `answer`.
 DIP = "a dip that did not repeat"  # A metric's note.
 
+Answer = AbResult | Explanation
 Rule = Literal["step", "lasting", "drift"]
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
@@ -180,6 +182,7 @@ class Record(Shown):
     advice: list[Advice] = []
     decisions: list[Decision] = []
     ab: AbResult | None = None  # Only in a record of `rlperf ab`.
+    explanation: Explanation | None = None  # Only in a record of `rlperf explain`.
     flow_run_id: str | None = None
     tracking: Tracking | None = None
     pruned: bool = False  # Its samples, telemetry, logs and rendered reports were dropped.
@@ -191,9 +194,9 @@ class Record(Shown):
         return self
 
     @property
-    def answer(self) -> AbResult | None:
+    def answer(self) -> Answer | None:
         """What was found of the user's commands. Such a record says nothing of the machine."""
-        return self.ab
+        return self.ab or self.explanation
 
     @property
     def outcome(self) -> str:

@@ -46,7 +46,7 @@ def answer_blocks(result: AbResult) -> Iterator[Block]:
 
 
 def commands_table(result: AbResult) -> Table:
-    unit, rows = "" if result.pattern else "s", []
+    unit, rows = result.unit, []
     for side in "ab":
         figures = [getattr(pair, side) for pair in result.pairs]
         shown = [quantity(pick(figures), unit) if figures else "" for pick in (median, min, max)]
@@ -57,7 +57,7 @@ def commands_table(result: AbResult) -> Table:
 def pairs_chart(result: AbResult) -> Chart:
     numbers = range(1, len(result.pairs) + 1)
     lines = [Line(s.upper(), numbers, [getattr(pair, s) for pair in result.pairs]) for s in "ab"]
-    what = "printed figure" if result.pattern else "seconds"
+    what = {"": "printed figure", "s": "seconds"}.get(result.unit, result.unit)
     return Chart("Each pair", "pair", what, lines)
 
 
@@ -73,6 +73,8 @@ def ab_report(result: AbResult) -> Iterator[Block]:
         yield pairs_chart(result)
         yield Chart("B's rate over A's", "pair", "×", lines)
     what = f"what '{result.pattern}' finds" if result.pattern else "wall time"
+    if result.watched_seconds and not result.pattern:
+        what = f"the rate of steps over {result.watched_seconds:g} s after start-up"
     yield Paragraph(
         f"The commands ran by turns, in a balanced random order, for {duration(result.seconds)}. "
         f"The figure is {what}, and {'lower' if result.lower_is_better else 'higher'} is better. "

@@ -1,6 +1,5 @@
 """Charts as SVG. Lines differ by marker and dash, so they read without colour."""
 
-import base64
 import io
 from itertools import cycle
 
@@ -30,10 +29,6 @@ _STYLE = {
 def _short(value: float, _position: object) -> str:
     size, suffix = (1e6, "M") if abs(value) >= 1e6 else (1e3, "k") if abs(value) >= 1e3 else (1, "")
     return f"{value / size:.4g}{suffix}"
-
-
-def data_uri(chart: Chart) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg(chart).encode()).decode()
 
 
 def svg(chart: Chart) -> str:

@@ -10,6 +10,7 @@ from rlperf_core.analysis.wording import listing, number
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.document import Block, Bullets, Heading, Paragraph, Table, section
 from rlperf_core.records.run import Record, as_shown
+from rlperf_core.reports.explanations_compared import side_by_side
 from rlperf_core.reports.published import Published
 from rlperf_core.reports.tables import change, specifications
 
@@ -31,7 +32,9 @@ def comparison_report(
         for label, r in zip(labels, records, strict=True)
     ]
     header = ("", "Run", "Machine", "Started", "Profile", "Verdict", "Reason")
-    blocks = [Heading("rlperf: comparison", 1), Table(header, runs), *_remarks(columns)]
+    blocks: list[Block] = [Heading("rlperf: comparison", 1), Table(header, runs)]
+    explained = [record.explanation for record in records if record.explanation]
+    blocks += side_by_side(labels, explained) if explained else _remarks(columns)
     blocks += section("Steps for the money", _value(columns))
     rows = [(fact, *map(as_shown, each)) for fact, each in comparison.differences.items()]
     if len(records) > 1:

@@ -1,12 +1,13 @@
 """Writing a run's reports beside its record."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rlperf_core.analysis.wording import listing, quantity
 from rlperf_core.document import Block, Paragraph, printable
 from rlperf_core.records.run import Record
 from rlperf_core.records.summary import Summary
-from rlperf_core.reports import ab, markdown
+from rlperf_core.reports import markdown
+from rlperf_core.reports.answers import reports_of
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
 from rlperf_core.reports.tables import metric_tables
@@ -14,11 +15,16 @@ from rlperf_core.reports.verdict import advice_blocks, headline, verdict_blocks
 from rlperf_core.store.local import DESCRIPTION, HTML_REPORT, Records
 
 
+def _tables(record: Record) -> Iterable[Block]:
+    answer = record.answer
+    return reports_of(answer).tables(answer) if answer else metric_tables(record.metrics)
+
+
 def short_report(record: Record, verdict_first: bool = False) -> list[Block]:
     """What a terminal shows. After a run's progress the verdict comes last, where the eye is."""
-    if record.answer:
-        return [ab.commands_table(record.answer), *ab.answer_blocks(record.answer)]
     verdict = verdict_blocks(record)
+    if record.answer:
+        return [*_tables(record), *verdict]
     rest = [*metric_tables(record.metrics), *claim_blocks(record), *advice_blocks(record)]
     return [*verdict, Paragraph(""), *rest] if verdict_first else [*rest, *verdict]
 
@@ -35,24 +41,20 @@ def in_brief(record: Record) -> str:
 
 
 def job_summary(record: Record) -> str:
-    blocks = [
-        *title_blocks(record),
-        *verdict_blocks(record),
-        *claim_blocks(record),
-        *([ab.commands_table(record.answer)] if record.answer else metric_tables(record.metrics)),
-    ]
-    return markdown.render(blocks)
+    parts = (title_blocks, verdict_blocks, claim_blocks, _tables)
+    return markdown.render(block for part in parts for block in part(record))
 
 
 def write_reports(records: Records, record: Record, history: Sequence[Summary]) -> None:
-    from rlperf_core.reports import charts, html  # Most commands do not need matplotlib.
+    from rlperf_core.reports import html  # Most commands do not need Jinja.
 
     blocks = run_report(record, history)
     records.write(record.id, DESCRIPTION, markdown.render(verdict_blocks(record)))
     records.write(record.id, "report.md", markdown.render(blocks))
     records.write(record.id, "summary.md", job_summary(record))
     if record.answer:
-        records.write(record.id, "pairs.svg", charts.svg(ab.pairs_chart(record.answer)))
+        for name, chart in reports_of(record.answer).charts(record.answer).items():
+            records.write(record.id, name, html.svg(chart))
     else:
         records.write(record.id, "junit.xml", junit(record))
     records.write(record.id, HTML_REPORT, html.render(blocks))

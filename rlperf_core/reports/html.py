@@ -1,12 +1,24 @@
 """A document as one HTML file that needs no network."""
 
+import base64
 from collections.abc import Sequence
 from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rlperf_core.document import Block, Heading, tone_of
-from rlperf_core.reports.charts import data_uri
+from rlperf_core.document import Block, Chart, Heading, tone_of
+
+
+def svg(chart: Chart) -> str:
+    from rlperf_core.reports import (
+        charts,
+    )  # matplotlib takes a second, and not every page needs it.
+
+    return charts.svg(chart)
+
+
+def _data_uri(chart: Chart) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg(chart).encode()).decode()
 
 
 def render(blocks: Sequence[Block]) -> str:
@@ -19,5 +31,5 @@ def render(blocks: Sequence[Block]) -> str:
     title = next((block.text for block in blocks if isinstance(block, Heading)), "rlperf")
     groups = [(kind.__name__, list(run)) for kind, run in groupby(blocks, key=type)]
     return environment.get_template("report.html").render(
-        title=title, groups=groups, data_uri=data_uri, tone_of=tone_of
+        title=title, groups=groups, data_uri=_data_uri, tone_of=tone_of
     )

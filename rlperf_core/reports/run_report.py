@@ -16,7 +16,7 @@ from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import tables
-from rlperf_core.reports.ab import ab_report
+from rlperf_core.reports.answers import reports_of
 from rlperf_core.reports.verdict import advice_blocks, verdict_blocks
 
 _CHARTED_METRICS, _CHARTED_RUNS = 4, 200
@@ -45,7 +45,7 @@ def claim_blocks(record: Record) -> Iterator[Block]:
 
 def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
     if record.answer:
-        return [*title_blocks(record), *ab_report(record.answer)]
+        return [*title_blocks(record), *reports_of(record.answer).whole(record.answer)]
     return [
         *title_blocks(record),
         *verdict_blocks(record),

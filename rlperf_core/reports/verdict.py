@@ -7,7 +7,7 @@ from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing
 from rlperf_core.document import Block, Bullets, Code, Paragraph
 from rlperf_core.records.judgement import Judgement
 from rlperf_core.records.run import DIP, IMPORTED, Finding, Metric, Record
-from rlperf_core.reports.ab import answer_blocks
+from rlperf_core.reports.answers import reports_of
 
 _FINDINGS_SHOWN = 5
 
@@ -105,7 +105,7 @@ def _starts_no_baseline(metric: Metric) -> bool:
 
 def verdict_blocks(record: Record) -> list[Block]:
     if record.answer:
-        return list(answer_blocks(record.answer))
+        return list(reports_of(record.answer).verdict(record.answer))
     judgement, said = Judgement.of(record), headline(record)
     blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
     if judgement.analysis:

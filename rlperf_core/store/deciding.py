@@ -19,7 +19,7 @@ def deciding(
     """Yields the run once the home has the decision. MLflow gets it after the block."""
     record = records.find(reference)
     if record.answer:
-        raise UsageError(f"Run {record.id} compared two commands, so it cannot be a baseline.")
+        raise UsageError(f"Run {record.id} measured your own commands, so it cannot be a baseline.")
     if not record.finished:
         raise UsageError(f"Run {record.id} did not finish, so it cannot be a baseline.")
     publishes = record.tracking and record.tracking.uri == uri_label(records.home)

@@ -119,7 +119,8 @@ class Machine:
         return done
 
     def json(self, *arguments, code=0):
-        return json.loads(self(*arguments, "--json", "-", code=code).stdout)
+        at = arguments.index("--") if "--" in arguments else len(arguments)
+        return json.loads(self(*arguments[:at], "--json", "-", *arguments[at:], code=code).stdout)
 
     @contextmanager
     def background(self, *arguments, command=COMMAND, name="background"):

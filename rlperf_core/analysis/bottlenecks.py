@@ -1,0 +1,170 @@
+"""What limits a watched training, the most that mending it could gain, and what to try."""
+
+from collections.abc import Iterator, Mapping
+
+from rlperf_core.analysis.wording import count, listing, number
+from rlperf_core.records.explanation import (
+    PHASES,
+    Bottleneck,
+    Counted,
+    Explanation,
+    Phase,
+    Split,
+    Usage,
+)
+
+_WORTH_NAMING = 0.3  # A phase beside the largest.
+_SMALL_BATCH, _SMALL_CALL_SECONDS = 32, 0.005
+_WORTH_A_WORKER_SECONDS = 0.0005  # A step. A pipe to a worker costs a good part of that.
+_WAITS_MUCH, _IDLE_CARD, _BUSY_CARD = 0.15, 0.3, 0.8
+_GROWTH = 0.1  # Of the earlier time of a step.
+
+
+def most_gain(share: float) -> float | None:
+    """The factor by which the rate would rise if this share of the time took none."""
+    return round(1 / (1 - share), 2) if share < 0.995 else None
+
+
+def bottlenecks(found: Explanation) -> list[Bottleneck]:
+    """Troubles of the machine come first, since they may be why a phase is slow."""
+    of_machine = list(_of_the_machine(found.usage, found)) if found.usage else []
+    shares = found.phases or {}
+    if not shares and found.counted and (found.counted.stepping or 0) > 0.5:
+        shares = {"environment": found.counted.stepping or 0}
+    ranked = sorted(shares, key=shares.__getitem__, reverse=True)
+    named = [*ranked[:1], *(phase for phase in ranked[1:] if shares[phase] >= _WORTH_NAMING)]
+    return [*of_machine, *(_of_a_phase(phase, shares[phase], found) for phase in named)]
+
+
+def _of_the_machine(usage: Usage, found: Explanation) -> Iterator[Bottleneck]:
+    for card in usage.cards:
+        if card.faults:
+            yield Bottleneck(
+                kind="card",
+                title=f"A fault of gpu{card.gpu}",
+                evidence=" ".join(card.faults).rstrip("."),
+                action=card.remedy or "`rlperf health` has the details.",
+                gain=None if card.load is None else most_gain(card.load),
+            )
+    cpus, waits = count(usage.usable_cpus, "usable CPU"), f"{usage.waiting:.0%} of the time"
+    if usage.busy_threads > usage.usable_cpus and usage.waiting >= _WAITS_MUCH:
+        # Math threads spin while they wait for each other, so all that they compute is slowed.
+        shares = found.phases or {}
+        computing = shares.get("acting", 0) + shares.get("learning", 0)
+        yield Bottleneck(
+            kind="threads",
+            title="Having too many threads",
+            evidence=f"{usage.busy_threads} busy threads share {cpus}, and wait for one {waits}",
+            action="Set OMP_NUM_THREADS=1, or call torch.set_num_threads(1). Small networks "
+            "gain little from more.",
+            gain=most_gain(max(computing, usage.waiting)) if shares else None,
+        )
+    elif usage.waiting >= _WAITS_MUCH and usage.other_cpus >= 0.25 * usage.usable_cpus:
+        yield Bottleneck(
+            kind="contention",
+            title="Other work on the machine",
+            evidence=f"other processes used {usage.other_cpus:.1f} of {cpus}, and it waited for "
+            f"one {waits}",
+            action="Watch it again when that work has ended.",
+            gain=most_gain(usage.waiting),
+        )
+    loads = [card.load for card in usage.cards if card.load is not None]
+    if loads and max(loads) < _IDLE_CARD and 0.8 <= usage.cpus <= 1.5:
+        yield Bottleneck(
+            kind="idle_gpu",
+            title="One busy core beside an idle GPU",
+            evidence=f"it keeps {usage.cpus:.1f} CPUs busy, and its card {max(loads):.0%}",
+            action="Give the card more at once: more environments, larger batches or CUDA graphs. "
+            "A small network is often faster on the CPU.",
+            gain=most_gain(1 - max(loads)),
+        )
+
+
+def _of_a_phase(phase: Phase, share: float, found: Explanation) -> Bottleneck:
+    counted, usage, split = found.counted, found.usage, found.split
+    kind, evidence = str(phase), f"it takes {share:.0%} of the time"
+    seconds = share * found.seconds
+    if phase == "environment":
+        title, action = "The environment", _for_the_environment(seconds, counted, usage)
+        if counted and counted.calls:
+            evidence += f", {short_time(seconds / counted.calls)} a call"
+    elif phase == "acting":
+        title, action = "Acting", "More environments would share each call to the policy."
+        if counted and counted.calls:
+            each = seconds / counted.calls
+            evidence += f", {short_time(each)} for {count(counted.batch, 'observation')}"
+            if counted.batch <= _SMALL_BATCH and each <= _SMALL_CALL_SECONDS:
+                kind = "small_calls"
+            else:
+                action = "Each call is large. Try a smaller network, torch.compile or a GPU."
+    elif phase == "learning":
+        title, action = "Learning", _for_the_learner(usage)
+        if counted and counted.updates:
+            evidence += f", {short_time(seconds / counted.updates)} an update"
+    elif phase == "logging":
+        title, action = "Logging", "Log, print and save less often."
+    else:
+        title, action = "Code outside the training's phases", "Look at what that line does."
+        if split and split.evaluation > share / 2:
+            title, action = "Evaluation", "Evaluate less often, or on fewer episodes."
+    if split and (line := next((x for x in split.lines if x.phase == phase), None)):
+        evidence += f", most of all at {line.place}"
+    return Bottleneck(
+        kind=kind, title=title, evidence=evidence, action=action, gain=most_gain(share)
+    )
+
+
+def short_time(seconds: float) -> str:
+    return f"{number(seconds * 1e6)} µs" if seconds < 1e-3 else f"{number(seconds * 1e3)} ms"
+
+
+def _for_the_environment(seconds: float, counted: Counted | None, usage: Usage | None) -> str:
+    faster = "Make its step cheaper, or try a batched simulator such as EnvPool."
+    if not counted or not usage or not counted.steps:
+        return faster
+    if counted.worker_stepping is not None and counted.stepping:
+        turns = max(1, counted.workers / usage.usable_cpus)
+        if turns * counted.worker_stepping < counted.stepping / 3:
+            return (
+                "Its workers hardly step: the time goes to talking to them. Step the environments "
+                "in one process, as SyncVectorEnv and DummyVecEnv do."
+            )
+    has_room = usage.usable_cpus - usage.cpus >= 0.75
+    if has_room and not counted.workers and seconds / counted.steps >= _WORTH_A_WORKER_SECONDS:
+        return (
+            "CPUs are free. Step several environments in processes of their own, as "
+            "AsyncVectorEnv and SubprocVecEnv do."
+        )
+    return (
+        f"More workers would use the free CPUs. {faster}"
+        if has_room and counted.workers
+        else faster
+    )
+
+
+def _for_the_learner(usage: Usage | None) -> str:
+    loads = [card.load or 0 for card in usage.cards] if usage else []
+    fewer = "Fewer and larger updates cost less, but change what it learns."
+    if max(loads, default=0) >= _BUSY_CARD:
+        return f"The card is busy, so try mixed precision or a faster card. {fewer}"
+    if usage and usage.unused_gpus and not loads:
+        return f"It uses no GPU, though there is one. Try that, or torch.compile. {fewer}"
+    return f"Try torch.compile, or a fused optimiser. {fewer}"
+
+
+def grown_phases(before: Split, then: float, after: Split, now: float) -> str:
+    """Say which phases take longer for each step. `then` and `now` are the two rates."""
+    times = {p: (before.phases[p] / then, after.phases[p] / now) for p in PHASES}
+    growth: Mapping[Phase, float] = {p: (new - old) * then for p, (old, new) in times.items()}
+    # What all phases lost alike is no phase's doing.
+    grown = [
+        p for p in PHASES if growth[p] >= _GROWTH and after.phases[p] - before.phases[p] > 0.04
+    ]
+    if not grown:
+        return "no phase's share grew, so all of it slowed alike"
+    said = []
+    for phase in sorted(grown, key=growth.__getitem__, reverse=True):
+        old, new = map(short_time, times[phase])
+        line = next((each.place for each in after.lines if each.phase == phase), None)
+        said.append(f"{phase}, from {old} to {new} a step" + (f" (at {line})" if line else ""))
+    return f"the phase that grew is {listing(said)}"

@@ -1,0 +1,62 @@
+"""The explain command."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from rlperf_core.cli import options as o
+from rlperf_core.cli.output import emit
+from rlperf_core.document import Paragraph
+from rlperf_core.home import Home
+
+
+def explain(
+    command: Annotated[
+        list[str] | None, Argument(metavar="-- COMMAND...", help="Your training, as you start it.")
+    ] = None,
+    pid: Annotated[
+        int | None, Option(metavar="N", help="Watch a running job, and leave it alone.")
+    ] = None,
+    seconds: Annotated[str, Option("--for", metavar="TIME", help="How long to watch.")] = "30s",
+    start_up: Annotated[
+        str | None, Option(metavar="TIME", help="The longest wait for the first update.")
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        Option(metavar="REGEX", help="The rate that it prints, where steps cannot be counted."),
+    ] = None,
+    steps: Annotated[
+        str | None, Option(metavar="N", help="Say how long so many steps take, such as 100M.")
+    ] = None,
+    price: Annotated[
+        float | None, Option(metavar="X", help="The machine's price per hour.")
+    ] = None,
+    publish: Annotated[bool, Option(help="Send the record to MLflow.")] = True,
+    machine: o.Machine = None,
+    reason: o.Reason = None,
+    config: o.Config = None,
+    home: o.HomeOption = None,
+    json: o.Json = None,
+) -> None:
+    """Where does my training's time go? Watch an unchanged script, and say what limits it."""
+    from rlperf_core.cli.inspecting import link_blocks
+    from rlperf_core.config.loading import load_settings
+    from rlperf_core.config.validation import validated
+    from rlperf_core.pipeline.explain import Job, explain_job
+    from rlperf_core.records.judgement import exit_code
+    from rlperf_core.reports.files import short_report
+    from rlperf_core.reports.terminal import TerminalProgress
+    from rlperf_core.store.local import Records
+
+    how = {"for": seconds, "start_up": start_up, "pattern": pattern, "steps": steps}
+    job = validated(Job, {"command": command or (), "pid": pid, **how})
+    settings = load_settings(config, machine=machine, reason=reason, price=price)
+    place = Home.locate(home)
+    with closing(TerminalProgress()) as progress:
+        record, problem = explain_job(job, settings, place, progress, publish)
+    problems = [Paragraph(problem, "ERROR", "error")] if problem else []
+    links = link_blocks(Records(place), record)
+    emit([*short_report(record), *problems, *links], json, record.explanation)
+    raise typer.Exit(exit_code(record.verdict) or (3 if problem else 0))

@@ -1,0 +1,1 @@
+"""What a watched script loads as it starts. It imports nothing of rlperf."""

@@ -1,0 +1,117 @@
+"""Where a training's time goes: what `rlperf explain` found."""
+
+from typing import Literal, get_args
+
+from rlperf_core.records.base import Model, Shown
+
+EXPLAIN = "explain"  # The profile of its records.
+Phase = Literal["environment", "acting", "learning", "logging", "other"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+
+class HotLine(Model):
+    place: str  # Its file and line.
+    code: str
+    phase: Phase
+    share: float
+
+
+class Call(Model):
+    """A box of the flame graph."""
+
+    name: str
+    share: float
+    calls: "list[Call]" = []
+
+
+class Split(Model):
+    """What the samples of the training's thread show."""
+
+    phases: dict[Phase, float]
+    samples: int
+    places: dict[Phase, str] = {}  # The line from which each phase takes the most time.
+    lines: list[HotLine] = []
+    flame: list[Call] = []  # One for each phase.
+    evaluation: float = 0.0  # A part of `other`.
+    gpu_wait: float = 0.0  # On lines that fetch a tensor's value. It is a part of the phases.
+
+    @property
+    def largest(self) -> Phase:
+        return max(self.phases, key=self.phases.__getitem__)
+
+
+class Counted(Model):
+    """What the counters in the script show."""
+
+    steps: int
+    calls: int
+    updates: int
+    iterations: int
+    environment: str
+    workers: int = 0  # The processes or threads that step for the training.
+    stepping: float | None = None  # The share of the training's time in steps and resets.
+    worker_stepping: float | None = None  # The same for its busiest worker.
+
+    @property
+    def batch(self) -> int:
+        """How many environments one call steps."""
+        return max(1, round(self.steps / self.calls + 0.4)) if self.calls else 1
+
+
+class CardLoad(Model):
+    gpu: int
+    load: float | None = None  # The share of the time in which it ran anything.
+    faults: list[str] = []
+    remedy: str = ""
+
+
+class Usage(Model):
+    """What the job and its neighbours used."""
+
+    cpus: float  # That were busy with the job.
+    usable_cpus: int
+    busy_threads: int = 0  # In processes that have more than one.
+    waiting: float = 0.0  # The share of the time for which its busy threads waited for a CPU.
+    other_cpus: float = 0.0
+    cards: list[CardLoad] = []
+    unused_gpus: int = 0
+
+
+class Bottleneck(Model):
+    kind: str
+    title: str
+    evidence: str
+    action: str
+    gain: float | None = None  # The most by which mending it could multiply the rate.
+
+
+class Explanation(Shown):
+    id: str = ""  # Of its record.
+    command: str = ""
+    script: str = ""  # The command's short name.
+    pid: int | None = None  # Of a job that rlperf did not start.
+    steps_per_second: float | None = None
+    updates_per_second: float | None = None
+    phases: dict[Phase, float] | None = None
+    limit: Phase | None = None
+    why_no_rate: str | None = None
+    why_no_phases: str | None = None
+    bottlenecks: list[Bottleneck] = []  # The likeliest first.
+    notes: list[str] = []
+    start_up_seconds: float | None = None
+    began: float = 0.0  # When the watching did, in Unix time.
+    seconds: float = 0.0
+    steps: float | None = None  # The length of the training that `hours` and `cost` are for.
+    hours: float | None = None
+    price: float | None = None
+    cost: float | None = None
+    counted: Counted | None = None
+    split: Split | None = None
+    usage: Usage | None = None
+    error: str | None = None
+    short_error: str | None = None  # The same without the command's last lines.
+    last_lines: list[str] = []
+
+    @property
+    def verdict(self) -> str:
+        return "explained" if self.phases else "no split"

@@ -1,0 +1,45 @@
+"""What is said to limit a training, given what was seen of it."""
+
+import pytest
+
+from rlperf_core.analysis.bottlenecks import bottlenecks
+from rlperf_core.records.explanation import PHASES, CardLoad, Counted, Explanation, Usage
+
+
+def first(shares, usage=(), **counts):
+    counted = {"steps": 40_000, "calls": 10_000, "updates": 100, "iterations": 100, **counts}
+    found = Explanation(
+        seconds=30,
+        phases=dict(zip(PHASES, shares, strict=True)),
+        counted=Counted(environment="CartPole-v1", **counted),
+        usage=Usage(**{"cpus": 1, "usable_cpus": 4, **dict(usage)}),
+    )
+    return bottlenecks(found)[0]
+
+
+STEPPING, ACTING = (0.8, 0.1, 0.1, 0, 0), (0.1, 0.5, 0.3, 0.1, 0)
+LEARNING, LOGGING = (0.1, 0.15, 0.75, 0, 0), (0.2, 0.1, 0.1, 0.6, 0)
+HOT = CardLoad(gpu=0, load=0.9, faults=["gpu0 has too much heat."], remedy="Check its fans.")
+
+
+@pytest.mark.parametrize(
+    ("found", "kind", "gain", "action"),
+    [
+        (first(STEPPING), "environment", 5, "processes of their own"),
+        (first(STEPPING, {"cpus": 4}), "environment", 5, "Make its step cheaper"),
+        (first(STEPPING, workers=4, stepping=0.8, worker_stepping=0.05), "environment", 5, "talk"),
+        (first(ACTING), "small_calls", 2, "More environments"),
+        (first(ACTING, calls=100), "acting", 2, "smaller network"),
+        (first(LEARNING, {"unused_gpus": 1}), "learning", 4, "uses no GPU"),
+        (first(LEARNING, {"cards": [CardLoad(gpu=0, load=0.95)]}), "learning", 4, "faster card"),
+        (first(LOGGING), "logging", 2.5, "less often"),
+        (first(LEARNING, {"busy_threads": 16, "waiting": 0.6}), "threads", 10, "OMP_NUM_THREADS"),
+        (first(LEARNING, {"busy_threads": 4}), "learning", 4, "torch.compile"),
+        (first(LEARNING, {"other_cpus": 3.5, "waiting": 0.5}), "contention", 2, "has ended"),
+        (first(ACTING, {"cards": [CardLoad(gpu=0, load=0.1)]}), "idle_gpu", 10, "more at once"),
+        (first(LEARNING, {"cards": [HOT]}), "card", 10, "Check its fans"),
+    ],
+)
+def test_a_limit_comes_with_its_bound_and_what_to_try(found, kind, gain, action):
+    assert (found.kind, found.gain) == (kind, gain)
+    assert action in found.action

@@ -24,6 +24,7 @@ from rlperf_core.records.results import BenchmarkResult, Failure
 from rlperf_core.records.stages import stage_named
 
 _LOG_END_BYTES = 100_000
+_PRODUCED = ("measurements", "curves", "made_of", "contents", "profile", "split", "why_no_split")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # These would change what is measured: FP32 would silently be TF32, and launches would block.
 _DISTORTING = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING")
@@ -201,7 +202,7 @@ class _Child:
         result.telemetry, result.forked = self._recorder.telemetry, self._is_forked
         if self.job.output.exists():
             produced = BenchmarkResult.model_validate_json(self.job.output.read_bytes())
-            for part in ("measurements", "curves", "made_of", "contents", "profile"):
+            for part in _PRODUCED:
                 setattr(result, part, getattr(produced, part))
         for figure in result.measurements.values():
             self._recorder.annotate(figure, self.benchmark.alone_on_gpu)

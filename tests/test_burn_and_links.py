@@ -131,7 +131,7 @@ def test_nvlink_without_peer_to_peer_warns(machine):
     ("hardware", "verdict", "said"),
     [
         ("mesh", "pass", "75% of what the NVLinks carry"),
-        ("slow_mesh", "fail", "only 27% of what the NVLinks carry (300 GB/s)"),
+        ("slow_mesh", "fail", "the likeliest cause is the NVLinks between the cards"),
         ("pcie_pair", "pass", "NCCL goes through the host's memory"),
         ("slow_switch", "warn", "only 14% of the slowest PCIe link"),
         (host(*on_pcie(2, ring=9), cpu="AMD EPYC 7763"), "warn", "of the slowest PCIe link"),

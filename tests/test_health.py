@@ -162,6 +162,7 @@ RULES = {
     "fabric not started": (of(SXM | {"fabric": (1, 0, 0)}), "fail", "fabric"),
     "fabric after a boot": (of(SXM | {"fabric": (2, 0, 0)}, uptime_minutes=3), "warn", "fabric"),
     "fabric stuck": (of(SXM | {"fabric": (2, 0, 0)}, uptime_minutes=11), "fail", "fabric"),
+    "repair pending": (of(H100 | {"repairs": (1, 0)}), "warn", "repair"),
     "fabric failed": (of(SXM | {"fabric": (3, 999, 0)}), "fail", "fabric"),
     "fabric degraded": (of(SXM | {"fabric": (3, 0, 0b10101001)}), "fail", "fabric"),
     "power cap": (of(T4 | {"reasons": POWER_CAP}), "pass"),
@@ -213,7 +214,7 @@ def test_a_reset_ends_an_xid_for_good_and_waiting_does_not(sick, reset, check):
     assert "xid" in outcome(check())
     found = check(hardware | {"cards": [H100 | reset]})
     assert outcome(found) == ("pass",)
-    assert "has been reset since" in found.notes[0]
+    assert "has been reset" in found.notes[0]
     assert outcome(check()) == ("pass",)
     again = f"4,2,{int(time.monotonic() * 1e6)},-;NVRM: {DOUBLE_BIT}"
     assert outcome(check(of(H100 | reset, kernel_log=[again]))) == ("fail", "xid")

@@ -120,6 +120,7 @@ def test_answers_come_from_the_file_and_the_rest_is_not_supported(text, encoding
         ("Required            : No", "Required : Yes", "recovery"),
         ("Completed", "In Progress", "fabric"),
         ("Full", "Degraded", "fabric"),
+        ("Full", "Full\n            Summary : Unhealthy", "fabric"),
         ("1000 MiB", "GPU requires reset", "lost"),
         ("Full", f"Full\n{NO_HANDLE}", "lost"),
     ],
@@ -136,6 +137,7 @@ def test_a_fault_in_the_file_is_a_fault_of_the_machine(sound, sick, kind, replay
         ("GPU  Name  Persistence-M", "not the output"),
         (XML[:300], "cut short"),
         (TEXT[:90], "no GPU"),
+        (TEXT.replace("    PCI\n", "    VBIOS Version : 1\n    PCI\n"), "cut short"),
     ],
 )
 def test_another_file_is_refused_with_the_cause(text, cause, replay):

@@ -43,6 +43,7 @@ class _Card:
 def _memory(card: _Card) -> State:
     _, rows, pending, failed = card.ask("RemappedRows") or (None,) * 4
     pages = [card.ask("RetiredPages", cause) for cause in (0, 1)]
+    pending_repairs = card.ask("RepairStatus")
     sram = pynvml.c_nvmlEccSramErrorStatus_v1_t()
     has_sram = card.ask("SramEccErrorStatus", byref(sram)) is not None
     return {
@@ -55,6 +56,7 @@ def _memory(card: _Card) -> State:
         "retirement_pending": card.ask("RetiredPagesPendingStatus") and True,
         "sram_threshold_exceeded": bool(sram.bThresholdExceeded) if has_sram else None,
         "unrepairable": card.ask("UnrepairableMemoryFlag_v1") and True,
+        "repair_pending": pending_repairs and any(pending_repairs),
     }
 
 
@@ -95,12 +97,18 @@ def _nvlinks(card: _Card) -> State:
 
 def _fabric(card: _Card) -> State | None:
     for query, info in (
+        ("GpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v3_t()),  # Only this has the summary.
         ("GpuFabricInfoV", pynvml.c_nvmlGpuFabricInfoV_t()),
         ("GpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
     ):
         if card.ask(query, byref(info)) is not None:
-            health = getattr(info, "healthMask", 0)
-            return {"state": info.state, "status": info.status, "health": health}
+            health, summary = (getattr(info, part, 0) for part in ("healthMask", "healthSummary"))
+            return {
+                "state": info.state,
+                "status": info.status,
+                "health": health,
+                "summary": summary,
+            }
     return None
 
 

@@ -151,7 +151,9 @@ def _reason(
             sum(len(getattr(c, part)) for c in cards) for part in ("checked", "not_checked")
         )
         cards_read = count(len(cards), "GPU")
-        return f"No fault on {cards_read}: {checked} checks passed, {unchecked} not checked."
+        return (
+            f"No fault on {cards_read}: {count(checked, 'check')} passed, {unchecked} not checked."
+        )
     said = [finding.short for finding in findings]
     first, *rest = [*errors, *said] if verdict == "error" else [*said, *errors]
     return first.rstrip(".") + (f" (and {len(rest)} more)" if rest else "")

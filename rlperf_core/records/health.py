@@ -28,6 +28,7 @@ class Fabric(Model):
     state: int
     status: int
     health: int = 0
+    summary: int = 0
 
 
 class CardState(Model):
@@ -49,6 +50,7 @@ class CardState(Model):
     retirement_pending: bool | None = None
     sram_threshold_exceeded: bool | None = None
     unrepairable: bool | None = None
+    repair_pending: bool | None = None  # Of a memory channel or a cluster of SMs.
     recovery_action: int | None = None
     xids: list[Xid] | None = None  # From the kernel's log.
     switch_xids: list[Xid] = []  # The SXids of the machine's NVSwitches, likewise.

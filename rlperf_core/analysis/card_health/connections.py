@@ -18,6 +18,7 @@ _GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 _FABRIC_IN_PROGRESS, _FABRIC_READY = 2, 3
 _REGISTRATION_MINUTES = 10  # After this long, a registration that is in progress is stuck.
 # Two bits for each, in which 1 is true and 2 is false.
+_FABRIC_SUMMARIES = {2: "that it is unhealthy", 3: "a limited capacity"}
 _FABRIC_TROUBLES = {0: "degraded bandwidth", 2: "a route in recovery", 4: "an unhealthy route"}
 _FABRIC_TROUBLES |= {6: "an access timeout"}
 _NO_EARLIER = Unchecked("a rate needs an earlier reading")
@@ -117,7 +118,10 @@ def fabric(card: CardReading) -> Iterator[Remark]:
         yield card.finding("fail", "fabric", title, evidence, FABRIC_MANAGER)
     else:
         found = [text for shift, text in _FABRIC_TROUBLES.items() if info.health >> shift & 3 == 1]
-        found += ["a wrong configuration"] * (info.health >> 8 & 0xF >= 2)
+        if info.health >> 8 & 0xF >= 2:
+            found.append("a wrong configuration")
+        if not found and info.summary in _FABRIC_SUMMARIES:
+            found.append(_FABRIC_SUMMARIES[info.summary])
         if found:
             action = card.reset("If it stays so, have the board and its switches serviced.")
             evidence = f"it reports {listing(found)}"

@@ -31,16 +31,19 @@ def sram_errors(card: CardReading) -> Iterator[Remark]:
     if card.now.sram_threshold_exceeded is None:
         yield NOT_SHOWN
     elif card.now.sram_threshold_exceeded:
-        evidence = "its uncorrectable SRAM errors have passed NVIDIA's threshold for replacement"
+        evidence = "its uncorrectable SRAM errors have passed the threshold for replacement"
         yield card.finding("fail", "sram", "failing SRAM", evidence, card.by_hand(_REPLACE))
 
 
 def repairs(card: CardReading) -> Iterator[Remark]:
-    if card.now.unrepairable is None:
+    if card.now.unrepairable is None and card.now.repair_pending is None:
         yield NOT_SHOWN
     elif card.now.unrepairable:
         title, evidence = "memory that cannot be repaired", "the driver flags it as unrepairable"
         yield card.finding("fail", "unrepairable", title, evidence, card.by_hand(_REPLACE))
+    elif card.now.repair_pending:
+        evidence = "the repair of a memory channel or a cluster of SMs waits for a reset"
+        yield card.finding("warn", "repair", "a part that needs repair", evidence, card.reset())
 
 
 def remapped_rows(card: CardReading) -> Iterator[Remark]:

@@ -32,7 +32,7 @@ _OF_PROGRAMS = (13, 31, 43, 45)
 _CLEAN_UP = 45  # The driver ends the programs that an earlier error has hit.
 _HARMLESS = (63, 92, 154)  # Other checks read what these announce.
 _NO_LOG = Unchecked("this process may not read the kernel's log")
-_IF_IT_STAYS = "Should the card show no sign of the reset, reloading the driver clears this."
+_IF_IT_STAYS = "If this finding outlasts the reset, reboot: not every card shows that it was reset."
 
 
 def _when(xid: Xid) -> str:
@@ -76,11 +76,11 @@ def of_the_card(card: CardReading) -> Iterator[Remark]:
         yield card.finding("warn", "xid", "a contained memory error", evidence, action)
     elif past := [xid for xid in events if _is_grave(xid)]:
         yield Note(
-            f"{name} reported Xid {_codes(past)} {_when(past[-1])}, and has been reset since. "
-            "If that comes back, have the card replaced."
+            f"{name} reported Xid {_codes(past)} {_when(past[-1])}, and the card has been reset or "
+            "its driver reloaded since. If that comes back, have the card replaced."
         )
     explained = {*grave, _CONTAINED, *_HARMLESS}
-    if grave or any(xid.code == _CONTAINED for xid in standing):
+    if grave or any(xid.code == _CONTAINED or xid.code in _NVLINK_5 for xid in standing):
         explained.add(_CLEAN_UP)
     others: dict[str, list[Xid]] = {}
     for xid in standing:

@@ -88,6 +88,11 @@ class _Links(Family):
             yield Suspicion(
                 0.3, "peer_topology", "the PCIe paths between the cards", evidence, action
             )
+        elif "ranks" in figure.labels and not pairs and figure.labels.get("medium") == NVLINK:
+            action = hands_on(hardware, "Reset the cards; then reseat them and what joins them.")
+            action = f"Look for NCCL_ variables that hold it back. {action}"
+            evidence = "the ranks exchange over them, and no slow pair was found"
+            yield Suspicion(0.3, "peer_topology", "the NVLinks between the cards", evidence, action)
         before = case.good.measurement(figure.name) if case.good else None
         if before and (was := before.labels.get("medium")) != figure.labels.get("medium"):
             evidence = f"it goes over {figure.labels.get('medium')}, and last went over {was}"

@@ -124,12 +124,14 @@ def _trained_down(case: Case) -> Iterator[Suspicion]:
     if before and path.link.limit < before.limit:
         evidence = f"under load it is {path.link}; in the last good run it was {before}"
     if evidence:
+        title = "the PCIe link trained down"
         action = "Reseat the card and its riser, and check the slot's speed in the BIOS."
         if path.host_is_stuck:
+            title = title if before else "a host that is held to an old PCIe generation"
             action = "Set the slot's speed to its highest in the BIOS, or use another slot."
         strength = 0.95 if path.is_full else 0.6  # A link that is full explains the whole loss.
         action = hands_on(case.figure.hardware, action)
-        yield Suspicion(strength, "link", "the PCIe link trained down", evidence, action)
+        yield Suspicion(strength, "link", title, evidence, action)
 
 
 def _bridge(case: Case) -> Iterator[Suspicion]:

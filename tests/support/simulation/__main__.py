@@ -32,6 +32,10 @@ home = Path(".simulation_cache/home").absolute()
 if sys.argv[1] not in MACHINES:  # In one home, each would miss the cards of the one before it.
     cards = [(card["uuid"], card["bus"], card.get("name")) for card in machine["cards"]]
     home = home.with_name(f"home-{hashlib.sha256(repr(cards).encode()).hexdigest()[:8]}")
+    said = "A replay has no NVLinks and no kernel log, since nvidia-smi -q gives neither."
+    if isinstance(attached := machine["attached"], int) and attached > len(cards):
+        said += f" The file describes only {len(cards)} of the {attached} attached GPUs."
+    print(said, file=sys.stderr)
 with tempfile.TemporaryDirectory() as scratch:
     host.write(folder := Path(scratch, "machine"), machine)
     # A simulated rate must never enter a real home or MLflow.

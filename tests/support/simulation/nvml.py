@@ -206,6 +206,11 @@ def _(device, out):
     out.bThresholdExceeded = _value(device, "sram_threshold")
 
 
+@of_device("RepairStatus")
+def _(device, out):
+    out.bChannelRepairPending, out.bTpcRepairPending = _value(device, "repairs")
+
+
 @of_device("UnrepairableMemoryFlag_v1")
 def _(device, out):
     out.unrepairableMemory = _value(device, "unrepairable")
@@ -232,7 +237,9 @@ def _(device, cause, count, out):
 
 @of_device("GpuFabricInfoV")
 def _(device, out):
-    out.state, out.status, out.healthMask = _value(device, "fabric")
+    out.state, out.status, out.healthMask, *summary = _value(device, "fabric")
+    if summary and hasattr(type(out), "healthSummary"):  # Older versions of the struct lack it.
+        out.healthSummary = summary[0]
 
 
 @of_device("FieldValues")

@@ -31,6 +31,7 @@ _COMPUTE_MODES = {"default": 0, "exclusivethread": 1, "prohibited": 2, "exclusiv
 _ACTIONS = {"none": 0, "reset": 1, "gpureset": 1, "reboot": 2, "nodereboot": 2, "drainp2p": 3}
 _ACTIONS |= {"drainandreset": 4, "recoverimexdomain": 5, "busreset": 6, "systemreboot": 7}
 _FABRIC_STATES = {"notstarted": 1, "inprogress": 2, "completed": 3}
+_SUMMARIES = {"healthy": 1, "unhealthy": 2, "limitedcapacity": 3}
 _REASONS = {
     "idle": 0x1,
     "applicationsclockssetting": 0x2,
@@ -71,6 +72,7 @@ _WATTS = {
     "default_limit_mw": "defaultpowerlimit",
     "power_mw": "powerdraw averagepowerdraw instantpowerdraw instantaneouspowerdraw",
 }
+_LAST = ("processes", "computeprocesses")  # Every whole description of a card has one.
 # nvidia-smi -q does not say how cards are joined.
 _NOT_IN_THE_FILE = ["DeviceGetP2PStatus", "DeviceGetTopologyCommonAncestor"]
 
@@ -82,6 +84,9 @@ def read(path):
     elements = sorted(root.findall("gpu"), key=_address)
     if not elements:
         raise ValueError("it describes no GPU")
+    tags = {line.tag for line in root.findall("gpu")[-1]}
+    if tags >= {"productname", "vbiosversion"} and tags.isdisjoint(_LAST):
+        raise ValueError("it is cut short: its last GPU ends before the list of processes")
     cards = list(map(_card, elements))
     if len({card.get("uuid") for card in cards}) < len(cards):  # Its source has masked them.
         cards = [card | {"uuid": None} for card in cards]
@@ -89,6 +94,7 @@ def read(path):
     driver = re.match(r"\d[\d.]+", str(_text(root, "kmdversion driverversion")))
     return {
         "cards": cards,
+        "attached": _number(root, "attachedgpus"),
         "starting": 0,
         "driver": driver and driver[0],
         "cuda": cuda and int(cuda[1]) * 1000 + int(cuda[2]) * 10,
@@ -135,7 +141,9 @@ def _address(gpu):
     for each in (text, gpu.get("id")):
         if found := re.fullmatch(r"(?i)([0-9a-f]+):([0-9a-f]+):([0-9a-f]+)\.\d", str(each)):
             return [int(part, 16) for part in found.groups()]
-    raise ValueError(f"the bus id of one of its GPUs, '{text or gpu.get('id')}', cannot be read")
+    if not (written := text or gpu.get("id")):
+        raise ValueError("a GPU has no bus id. If the file has lost its indentation, save it again")
+    raise ValueError(f"the bus id of one of its GPUs, '{written}', cannot be read")
 
 
 def _card(gpu):
@@ -200,6 +208,9 @@ def _memory(gpu):
         "uncorrected": _ecc_count(gpu, f"{uncorrected} dramuncorrectable", "doublebit"),
         "sram_threshold": _choice(gpu, "eccerrors/aggregate/sramthresholdexceeded", _YES),
         "unrepairable": _choice(gpu, "eccerrors/unrepairablememory", _YES),
+        "repairs": _all_of(
+            *(_choice(gpu, f"eccerrors/{x}repairpending", _YES) for x in ("channel", "tpc"))
+        ),
         "remapped": remapped or _number(gpu, "remappedrows"),
         "retired": _all_of(
             _number(gpu, pages.format("singlebitecc", "multiplesinglebitretirement/retiredcount")),
@@ -219,7 +230,8 @@ def _fabric(gpu):
     health = sum(flag << 2 * at for at, flag in enumerate(said) if isinstance(flag, int))
     if wrong := _text(gpu, "fabric/health/incorrectconfiguration"):
         health |= (1 if wrong in ("None", "False") else 2) << 8
-    return state, status, health
+    summary = _choice(gpu, "fabric/health/summary", _SUMMARIES)
+    return state, status, health, summary if isinstance(summary, int) else 0
 
 
 def _processes(gpu, instance=None):

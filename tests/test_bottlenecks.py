@@ -7,7 +7,14 @@ from rlperf_core.records.explanation import PHASES, CardLoad, Counted, Explanati
 
 
 def first(shares, usage=(), **counts):
-    counted = {"steps": 40_000, "calls": 10_000, "updates": 100, "iterations": 100, **counts}
+    counted = {
+        "steps": 40_000,
+        "calls": 10_000,
+        "batch": 4,
+        "updates": 100,
+        "iterations": 100,
+        **counts,
+    }
     found = Explanation(
         seconds=30,
         phases=dict(zip(PHASES, shares, strict=True)),
@@ -35,7 +42,8 @@ HOT = CardLoad(gpu=0, load=0.9, faults=["gpu0 has too much heat."], remedy="Chec
         (first(LOGGING), "logging", 2.5, "less often"),
         (first(LEARNING, {"busy_threads": 16, "waiting": 0.6}), "threads", 10, "OMP_NUM_THREADS"),
         (first(LEARNING, {"busy_threads": 4}), "learning", 4, "torch.compile"),
-        (first(LEARNING, {"other_cpus": 3.5, "waiting": 0.5}), "contention", 2, "has ended"),
+        (first(LEARNING, {"other_cpus": 3.5, "waiting": 0.8}), "contention", 5, "has ended"),
+        (first(LEARNING, {"other_cpus": 3.5, "waiting": 0.2}), "learning", 4, "torch.compile"),
         (first(ACTING, {"cards": [CardLoad(gpu=0, load=0.1)]}), "idle_gpu", 10, "more at once"),
         (first(LEARNING, {"cards": [HOT]}), "card", 10, "Check its fans"),
     ],

@@ -32,6 +32,10 @@ class Skipping(gym.Wrapper):
         self.env.step(action)
         return self.env.step(action)
 
+class Repeating(gym.Wrapper):
+    def step(self, action):
+        return [self.env.step(action) for _ in range(3)][-1]
+
 def play(env, calls=60, action=0):
     env.reset()
     for _ in range(calls):
@@ -67,6 +71,7 @@ def counted(folder, code, **variables):
         ("play(Short())", 60),
         ("play(gym.wrappers.RecordEpisodeStatistics(gym.Wrapper(Short())), 4)", 4),
         ("play(Skipping(Short()))", 60),
+        ("play(Repeating(Short()))", 60),
         ("play(Short()); evaluate_policy(Short())", 60),
         ("env = Short(); evaluate_policy(env); [env.step(0) for _ in range(9)]", 9),
         ("evaluate_policy(Short())", 7),

@@ -1,5 +1,6 @@
 """What limits a watched training, the most that mending it could gain, and what to try."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from rlperf_core.analysis.wording import count, listing, number
@@ -33,7 +34,11 @@ def bottlenecks(found: Explanation) -> list[Bottleneck]:
         shares = {"environment": found.counted.stepping or 0}
     ranked = sorted(shares, key=shares.__getitem__, reverse=True)
     named = [*ranked[:1], *(phase for phase in ranked[1:] if shares[phase] >= _WORTH_NAMING)]
-    return [*of_machine, *(_of_a_phase(phase, shares[phase], found) for phase in named)]
+    of_phases = [_of_a_phase(phase, shares[phase], found) for phase in named]
+    # Other work slows all phases alike, so it explains none of them.
+    most = (of_phases[0].gain or math.inf) if of_phases else 0
+    minor = [x for x in of_machine if x.kind == "contention" and (x.gain or 0) < most]
+    return [*(each for each in of_machine if each not in minor), *of_phases, *minor]
 
 
 def _of_the_machine(usage: Usage, found: Explanation) -> Iterator[Bottleneck]:
@@ -90,7 +95,7 @@ def _of_a_phase(phase: Phase, share: float, found: Explanation) -> Bottleneck:
             evidence += f", {short_time(seconds / counted.calls)} a call"
     elif phase == "acting":
         title, action = "Acting", "More environments would share each call to the policy."
-        if counted and counted.calls:
+        if counted and counted.calls and counted.batch:
             each = seconds / counted.calls
             evidence += f", {short_time(each)} for {count(counted.batch, 'observation')}"
             if counted.batch <= _SMALL_BATCH and each <= _SMALL_CALL_SECONDS:
@@ -129,7 +134,7 @@ def _for_the_environment(seconds: float, counted: Counted | None, usage: Usage |
                 "Its workers hardly step: the time goes to talking to them. Step the environments "
                 "in one process, as SyncVectorEnv and DummyVecEnv do."
             )
-    has_room = usage.usable_cpus - usage.cpus >= 0.75
+    has_room = usage.usable_cpus - usage.cpus - usage.other_cpus >= 0.75
     if has_room and not counted.workers and seconds / counted.steps >= _WORTH_A_WORKER_SECONDS:
         return (
             "CPUs are free. Step several environments in processes of their own, as "

@@ -4,7 +4,8 @@ import re
 import shlex
 from contextlib import nullcontext, suppress
 from functools import partial
-from pathlib import PurePath
+from itertools import pairwise
+from pathlib import Path, PurePath
 from typing import Annotated
 
 import psutil
@@ -15,6 +16,7 @@ from rlperf_core.analysis.bottlenecks import bottlenecks
 from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
+from rlperf_core.own import inputs
 from rlperf_core.own.invocation import OutputLost
 from rlperf_core.own.numerals import NUMBER, value_of
 from rlperf_core.own.printed import checked_pattern
@@ -53,8 +55,9 @@ class Job(Section):
 
 
 def _short_name(words: list[str]) -> str:
+    words = words and inputs.spelt_out(words, Path.cwd())  # It may be a shell's command.
     scripts = (word for word in words if word.endswith(".py") and " " not in word)
-    module = words[words.index("-m") + 1 :][:1] if "-m" in words[:3] else []
+    module = [after for before, after in pairwise(words) if before == "-m"]
     return PurePath(next(scripts, None) or (module or words or ["The job"])[0]).name
 
 

@@ -44,18 +44,14 @@ class Counted(Model):
     """What the counters in the script show."""
 
     steps: int
-    calls: int
+    calls: int  # 0 unless one thread steps for the whole training.
+    batch: int | None = None  # How many environments one of those calls steps.
     updates: int
     iterations: int
     environment: str
     workers: int = 0  # The processes or threads that step for the training.
     stepping: float | None = None  # The share of the training's time in steps and resets.
     worker_stepping: float | None = None  # The same for its busiest worker.
-
-    @property
-    def batch(self) -> int:
-        """How many environments one call steps."""
-        return max(1, round(self.steps / self.calls + 0.4)) if self.calls else 1
 
 
 class CardLoad(Model):

@@ -28,8 +28,8 @@ def _details(found: Explanation, split: Split, phase: Phase) -> str:
     said, counted = [split.places.get(phase, "")], found.counted
     if phase == "environment" and counted:
         where = f"in {count(counted.workers, 'worker')}" if counted.workers else "in one process"
-        said = [counted.environment, f"{counted.batch} {where}"]
-    elif phase == "acting" and counted:
+        said = [counted.environment, f"{counted.batch or ''} {where}".strip()]
+    elif phase == "acting" and counted and counted.batch:
         said.append(f"{count(counted.batch, 'observation')} a call")
     elif phase == "learning" and found.updates_per_second:
         said.append(f"{number(float(f'{found.updates_per_second:.3g}'))} updates a second")
@@ -58,7 +58,7 @@ def _unknowns(found: Explanation) -> Iterator[Block]:
     if found.why_no_phases:
         yield Paragraph(f"Its time is not split into phases, because {found.why_no_phases}.")
     if not found.phases and (counted := found.counted):
-        said = [f"{count(counted.batch, 'environment')} of {counted.environment} a call"]
+        said = [f"steps of {counted.environment}"]
         if counted.stepping is not None:
             said.append(f"{counted.stepping:.0%} of the time in stepping")
         if found.updates_per_second:
@@ -78,6 +78,8 @@ def _remarks(found: Explanation) -> Iterator[str]:
             f"Waiting for the GPU takes up to {found.split.gpu_wait:.0%} of the time, on lines "
             "that fetch a tensor's value. A phase that waits is charged for all work before it."
         )
+    if found.steps and not found.hours:
+        yield "Without a rate, there are no hours and no cost."
     if found.steps and found.hours:
         scale = next(
             x
@@ -115,10 +117,11 @@ def report(found: Explanation) -> Iterator[Block]:
     yield from answer_blocks(found)
     if split := found.split:
         yield phase_chart({found.script: split})
-        rows = [(f"{x.share:.1%}", x.phase, x.place, x.code) for x in split.lines]
-        yield from section(
-            "The hottest lines", [Table(("Share", "Phase", "Line", "Code"), rows, "r")]
-        )
+        rows = [
+            (f"{x.share:.1%}", f"{x.phase}, at {x.place}: {x.code}".removesuffix(": "))
+            for x in split.lines
+        ]
+        yield from section("The hottest lines", [Table(("Share", "Line"), rows, "r")])
         lead = Paragraph("Each box is as wide as its share of the time, and lies under its caller.")
         yield from section("Flame graph", [lead, Flame(list(map(_box, split.flame)))])
     if not found.error:

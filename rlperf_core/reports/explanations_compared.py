@@ -17,7 +17,7 @@ def _step_time(found: Explanation, phase: Phase) -> float | None:
 
 def _against_the_first(label: str, found: Explanation, first: Explanation) -> str:
     if not found.steps_per_second or not first.steps_per_second:
-        return f"{label} and A do not both have a rate."
+        return f"{label if first.steps_per_second else 'A'} has no rate to compare."
     said = f"{label} runs at {found.steps_per_second / first.steps_per_second:.2f}× A's rate."
     if not found.phases or not first.phases:
         return said

@@ -142,6 +142,9 @@ class Records:
         if reference.isalnum() and self.has(reference):
             return self.load(reference)
         runs = [row for row in rows() if reference != "latest" or not row.is_answer]
+        if not runs and rows():
+            newest = rows()[-1].id
+            raise UsageError(f"'latest' is a run of benchmarks, and there is none. Try {newest}.")
         if not runs:
             raise UsageError(f"There are no runs in {self.home.root}. Start one with `rlperf run`.")
         if reference == "latest":

@@ -22,13 +22,13 @@ class Counts(NamedTuple):
     seconds: float = 0  # Spent in steps and resets.
     evaluated: float = 0  # Steps of evaluations, which are not in `steps`.
     overlapped: float = 0  # Calls that ended while an optimiser was stepping.
-    is_batch: float = 0
+    batch: float = 0  # The size of a vector environment, and 0 for a single one.
     updates: float = 0
     iterations: float = 0  # How often it turned from stepping to learning.
 
     def since(self, earlier: "Counts") -> "Counts":
         rises = Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
-        return rises._replace(is_batch=self.is_batch)
+        return rises._replace(batch=self.batch)
 
 
 class Thread(NamedTuple):
@@ -58,11 +58,14 @@ class Tally:
         return total(self.steppers).steps or total(self.steppers).evaluated
 
     @property
+    def is_apart(self) -> bool:
+        """Whether other threads or processes step than those that learn."""
+        return bool(self.steppers and self.learners) and not self.steppers.keys() & self.learners
+
+    @property
     def is_asynchronous(self) -> bool:
         """Whether threads that never learn went on stepping while the optimiser did."""
-        apart = {t: c for t, c in self.steppers.items() if t not in self.learners}
-        has_own_steps = any(counts.calls for counts in self.learners.values())
-        return total(apart).overlapped >= 3 and not has_own_steps
+        return self.is_apart and total(self.steppers).overlapped >= 3
 
 
 class Counters:
@@ -106,11 +109,11 @@ class Counters:
     def tally(self, before: Reading, after: Reading) -> Tally:
         rises = {t: counts.since(before.get(t, Counts())) for t, counts in after.items()}
         stepping = {t: counts for t, counts in rises.items() if counts.calls or counts.evaluated}
-        batched = {thread.pid for thread, counts in stepping.items() if counts.is_batch}
+        batched = {thread.pid for thread, counts in stepping.items() if counts.batch}
 
         def is_worker(thread: Thread) -> bool:
             above = {thread.pid, *self._ancestors.get(thread.pid, ())}
-            return not rises[thread].is_batch and not batched.isdisjoint(above)
+            return not rises[thread].batch and not batched.isdisjoint(above)
 
         steppers = {t: counts for t, counts in stepping.items() if not is_worker(t)}
         workers = {t: counts for t, counts in stepping.items() if is_worker(t)}

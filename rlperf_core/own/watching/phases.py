@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from rlperf_core.own.watching import signs
@@ -30,7 +31,6 @@ class Place(NamedTuple):
     phase: Phase
     caller: Frame  # The line of the training's loop or function that it belongs to.
     line: Frame  # The same, or a line of the user's own below that.
-    is_certain: bool  # A library's frame shows the phase.
     waits_for_gpu: bool
     evaluates: bool
 
@@ -87,7 +87,8 @@ class CallTree:
 
     def _lay(self, stack: Stack) -> _Path:
         nodes, frames, settled = [self._root], [stack[0]], None
-        for frame in stack:
+        # An optimiser's state is read for a checkpoint, which is no learning.
+        for frame in takewhile(lambda each: not each.name.endswith("state_dict"), stack):
             if settled := self._settled_by(frame, nodes[-1]):
                 nodes[-1].calls_environment |= settled == "environment"
                 _mark(nodes, frozenset({settled}) & (STEPS | LEARNS))
@@ -132,15 +133,16 @@ class CallTree:
         # The innermost loop, function or statement that is known to step or to learn.
         held = max((at for at, node in enumerate(path.nodes) if node.marks), default=0)
         caller = path.frames[-1 if path.settled else min(held + 1, len(path.frames) - 1)]
-        below = stack[stack.index(caller) :]
+        # A line such as `model.learn()` holds all of the training, and would say nothing.
+        whole = max(at for at, node in enumerate(path.nodes) if node.marks == self.marks)
+        below = stack[stack.index(path.frames[min(whole + 1, len(path.frames) - 1)]) :]
         own = [x for x in below if in_library(x.file) is None and not signs.is_hook(x)]
         last = path.nodes[-1].statement
         evaluates = self._trains_elsewhere and self._is_evaluation(path)
         return Place(
             phase="other" if evaluates else path.settled or self._phase(path, held),
-            caller=caller,
+            caller=own[-1] if own and in_library(caller.file) else caller,
             line=own[-1] if own else caller,
-            is_certain=bool(path.settled) and not evaluates,
             waits_for_gpu=bool(last and not path.settled and signs.waits_for_gpu(last)),
             evaluates=evaluates,
         )

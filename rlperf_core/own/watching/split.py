@@ -72,7 +72,7 @@ def _summed(found: dict[Stack, tuple[Place, int]], sources: Sources) -> Split:
     boxes: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     for stack, (place, samples) in found.items():
         phases[place.phase] += samples
-        lines[place.line, place.phase] += samples
+        lines[place.line._replace(function=""), place.phase] += samples
         callers[place.phase][place.caller] += samples
         shown = (frame for frame in stack if not signs.is_hook(frame))
         boxes[place.phase][tuple(_label(frame, sources) for frame in shown)[:_DEEPEST]] += samples

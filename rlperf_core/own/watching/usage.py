@@ -1,7 +1,7 @@
 """The CPUs and cards that a job uses while it is watched."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,7 +16,8 @@ from rlperf_core.records.explanation import CardLoad, Usage
 from rlperf_core.records.hardware import Hardware
 
 _LOOK_SECONDS = 0.5
-_BUSY = 0.05  # Of the time. A thread that wants a CPU for less is only a helper.
+# A thread that ran for less of the busiest one's time is a helper. Sampling wakes those, too.
+_BUSY = 0.15
 
 
 def family(pid: int) -> list[psutil.Process]:
@@ -42,6 +43,10 @@ def _threads(processes: Sequence[psutil.Process]) -> Iterator[tuple[Path, float,
             for thread in Path(f"/proc/{process.pid}/task").iterdir():
                 running, waiting, *_ = (thread / "schedstat").read_text().split()
                 yield thread, int(running) / 1e9, int(waiting) / 1e9
+
+
+def _since(first: Sequence[float] | None, last: Sequence[float]) -> list[float]:
+    return [now - then for then, now in zip(first or (0, 0), last, strict=True)]
 
 
 def on_the_cards(hardware: Hardware) -> set[int]:
@@ -105,20 +110,17 @@ class UsageWatch:
     def finish(self) -> Usage:
         self.look(is_last=True)
         seconds = max(self._machine.at - self._began.at, 1e-3)
-        running = waiting = 0.0
-        busy: defaultdict[Path, int] = defaultdict(int)
-        for thread, times in self._last.items():
-            ran, waited = (
-                b - a for a, b in zip(self._first.get(thread, (0, 0)), times, strict=True)
-            )
-            running, waiting = running + ran, waiting + waited
-            busy[thread.parent] += ran + waited >= _BUSY * seconds
+        used = {t: _since(self._first.get(t), times) for t, times in self._last.items()}
+        least = _BUSY * max((ran for ran, _ in used.values()), default=0)
+        busy = {thread: waited for thread, (ran, waited) in used.items() if ran >= least}
+        running, waiting = sum(ran for ran, _ in used.values()), sum(busy.values())
+        in_process = Counter(thread.parent for thread in busy)
         others = (self._machine.busy - self._began.busy - running) / seconds
         loads = {index: self._loads[index] for index in sorted(self._ours)}
         return Usage(
             cpus=round(running / seconds, 2),
             usable_cpus=min(self._cpu.usable, len(self._allowed) or self._cpu.usable),
-            busy_threads=sum(threads for threads in busy.values() if threads > 1),
+            busy_threads=sum(threads for threads in in_process.values() if threads > 1),
             waiting=round(waiting / max(running + waiting, seconds), 3),
             other_cpus=round(max(0.0, others), 2),
             cards=[

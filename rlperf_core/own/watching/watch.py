@@ -13,30 +13,21 @@ import psutil
 
 from rlperf_core.errors import UsageError
 from rlperf_core.own.invocation import Finished, Running, started
-from rlperf_core.own.printed import Unreadable
-from rlperf_core.own.watching.counters import Counters, Reading, Tally, total
+from rlperf_core.own.watching.counters import Counters, Reading, total
 from rlperf_core.own.watching.printed_rate import PrintedRate
+from rlperf_core.own.watching.rates import Moment, Window, take_counted_rate, take_printed_rate
 from rlperf_core.own.watching.source import Sources
 from rlperf_core.own.watching.split import ASYNCHRONOUS, CannotTell, split_of
 from rlperf_core.own.watching.stacks import Samples, sampling
 from rlperf_core.own.watching.usage import UsageWatch, family, has_loaded, on_the_cards
-from rlperf_core.records.explanation import Counted, Explanation
+from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.hardware import Hardware
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.025, 10
 _SETTLE_SECONDS = 0.5  # After the first step of a job that has no optimiser to wait for.
 _PATIENCE, _LEAST_PATIENCE = 2, 10  # Times the watching, and seconds, since its last import.
 _LONGEST_ITERATION = 4  # Times the watching.
-_SHORTEST_SECONDS = 0.2
-_UNSTEADY = 1.25
-_NO_HOOK = (
-    "no Python below the command loaded rlperf's counters. They need Python 3.8, no -I, -E or -S, "
-    "and a PYTHONPATH that is added to, as in PYTHONPATH=src:$PYTHONPATH"
-)
-_NO_STEPS = (
-    "no step of a Gymnasium, Stable-Baselines3, EnvPool or VMAS environment was seen. For another "
-    "kind, give a pattern for the rate that it prints. If it was still starting, raise the start-up"
-)
+_LEAST_TRAINING = 0.02  # Of the samples. With less, and no step counted, it is not training.
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,6 @@ class _Watch:
     def __init__(self, job: Running, counters: Counters, how: Watching, folder: Path) -> None:
         self._job, self._counters, self._how, self._folder = job, counters, how, folder
         self._printed = PrintedRate(re.compile(how.pattern)) if how.pattern else None
-        self._line: list[tuple[float, float, Reading]] = []  # Each with its time and its steps.
         self.found = Explanation()
 
     def _poll(self) -> Reading:
@@ -96,125 +86,45 @@ class _Watch:
                 samples = stack.enter_context(spy)
             has_jax = has_loaded(family(pid), "jaxlib")
             found.began = round(time.time(), 3)
-            is_whole = self._follow(usage)
+            window = self._follow(usage)
             found.usage = usage.finish() if usage else None
-        tally = self._count(is_whole)
-        if not is_whole and self._is_iterating(before):
+        tally = take_counted_rate(found, window, self._counters)
+        if window.is_within_an_iteration:
             found.why_no_phases = found.why_no_rate
         elif tally.is_asynchronous:
             found.why_no_phases = ASYNCHRONOUS
         elif samples:
-            is_apart = bool(tally.steppers) and tally.steppers.keys().isdisjoint(tally.learners)
-            _split(found, samples, sources, has_jax, is_apart and bool(tally.learners), is_whole)
-        else:
+            _split(found, samples, sources, has_jax, tally.is_apart, window.is_whole)
+        elif self._how.hardware:
             found.why_no_phases = "it ended before it could be sampled"
+        if self._printed:
+            take_printed_rate(found, window, self._printed)
 
-    @staticmethod
-    def _is_iterating(reading: Reading) -> bool:
-        return bool(total(reading).iterations)
-
-    def _follow(self, usage: UsageWatch | None) -> bool:
+    def _follow(self, usage: UsageWatch | None) -> Window:
         """Read the counters, and stop at the turn from stepping to learning that fits best.
 
         An on-policy learner makes no steps for seconds on end, so any other cut would be unfair
-        to a phase. Returns whether the watching ended at such a turn.
+        to a phase.
         """
         reading, began = self._counters.read(), time.monotonic()
-        first, end = total(reading), began + self._how.seconds
-        self._line, turn, last = [(began, first.steps, reading)], 0, first
+        first = last = total(reading)
+        moments, whole, end = [Moment(began, reading)], 0, began + self._how.seconds
         limit = began + _LONGEST_ITERATION * self._how.seconds if first.iterations else end
-        while not self._job.is_over and time.monotonic() < limit:
+        while not self._job.is_over:
             counts, now = total(reading := self._poll()), time.monotonic()
-            if usage:
-                usage.look()
-            if counts != last:
-                self._line.append((now, counts.steps, reading))
+            if counts != last or now >= limit:
+                moments.append(Moment(now, reading))
             if counts.iterations > last.iterations:
-                turn, period = (
-                    len(self._line),
-                    (now - began) / (counts.iterations - first.iterations),
-                )
-                limit = end + 2 * period + _POLL_SECONDS
+                period = (now - began) / (counts.iterations - first.iterations)
+                whole, limit = len(moments), end + 2 * period + _POLL_SECONDS
                 if now + period > end:
                     break
+            elif now >= limit:  # It has stalled, or it has no iterations.
+                return Window(moments, bool(whole), has_ended=False)
+            if usage:
+                usage.look()
             last = counts
-        has_stalled = not self._job.is_over and time.monotonic() >= limit
-        if turn and not has_stalled:
-            del self._line[turn:]
-        elif not self._job.is_over:
-            self._line.append((time.monotonic(), last.steps, reading))
-        return bool(turn)
-
-    def _count(self, is_whole: bool) -> Tally:
-        (began, _, before), (ended, _, after), found = self._line[0], self._line[-1], self.found
-        tally, seconds = self._counters.tally(before, after), ended - began
-        found.seconds, stepping = round(seconds, 3), total(tally.steppers)
-        if not self._counters.last_import:
-            found.why_no_rate = _NO_HOOK
-        elif not total(after).calls and not total(after).evaluated:
-            found.why_no_rate = _NO_STEPS
-        elif self._job.is_over and (seconds < _SHORTEST_SECONDS or not tally.steps):
-            found.why_no_rate = "it ended too soon after its start-up. Let it train for longer"
-        elif self._is_iterating(before) and not is_whole:
-            found.why_no_rate = (
-                f"it did not finish one round of stepping and learning in {seconds:.0f} s. "
-                "Watch it for longer"
-            )
-        elif not tally.steps:
-            found.why_no_rate = f"it made no step in {seconds:.0f} s"
-        else:
-            updates = total(tally.learners)
-            found.steps_per_second = tally.steps / seconds
-            found.updates_per_second = updates.updates / seconds or None
-            busiest = max((each.seconds for each in tally.workers.values()), default=None)
-            found.counted = Counted(
-                steps=round(tally.steps),
-                calls=round(stepping.calls),
-                updates=round(updates.updates),
-                iterations=round(updates.iterations),
-                environment=tally.environment,
-                workers=len(tally.workers) or len(tally.steppers.keys() - tally.learners.keys()),
-                stepping=min(1, stepping.seconds / seconds) if len(tally.steppers) == 1 else None,
-                worker_stepping=busiest and min(1, busiest / seconds),
-            )
-            if not tally.workers and len(tally.steppers) == 1 and not tally.is_asynchronous:
-                found.counted.workers = int(bool(tally.learners and found.counted.workers))
-            found.notes += self._remarks(tally)
-        if self._printed:
-            self._take_printed_rate(self._printed, began)
-        return tally
-
-    def _remarks(self, tally: Tally) -> Iterator[str]:
-        if self._counters.has_optimiser and not tally.learners:
-            yield (
-                "No step of an optimiser was counted. If it is still filling a buffer, it will be "
-                "slower later: raise the start-up. Compiled updates are never counted."
-            )
-        if len({thread.pid for thread in tally.learners}) > 1:
-            yield "Several processes learn. The rate is their sum, and the phases are one's."
-        first, middle, last = (self._line[at][:2] for at in (0, len(self._line) // 2, -1))
-        if first[0] < middle[0] < last[0] and not 0 < total(tally.learners).iterations < 20:
-            rates = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in ((first, middle), (middle, last))]
-            if max(rates) > _UNSTEADY * min(rates) > 0:
-                change = f"{rates[1] / rates[0]:.2f}×"
-                yield f"Its speed was not steady: the second half ran at {change} the first's."
-
-    def _take_printed_rate(self, printed: PrintedRate, began: float) -> None:
-        counted = self.found.steps_per_second
-        try:
-            rate = printed.rate(began)
-        except Unreadable as error:
-            if counted:
-                self.found.notes.append(f"The steps were counted, since it {error}.")
-            else:
-                self.found.why_no_rate = f"it {error}"
-            return
-        self.found.steps_per_second, self.found.why_no_rate = rate, None
-        if counted and abs(rate / counted - 1) > 0.1:
-            self.found.notes.append(
-                f"The rate is the one that it printed. rlperf counted {counted:,.0f} steps/s. A "
-                "script's own figure often includes its start, or counts frames."
-            )
+        return Window(moments[: whole or None], bool(whole), self._job.is_over)
 
 
 def _split(
@@ -229,8 +139,13 @@ def _split(
     try:
         if samples.problem:
             raise CannotTell(samples.problem)
-        found.split = split_of(samples.threads, sources, **how)
-        found.phases, found.limit = found.split.phases, found.split.largest
+        split = split_of(samples.threads, sources, **how)
+        if (
+            not found.counted
+            and split.phases["other"] + split.phases["logging"] > 1 - _LEAST_TRAINING
+        ):
+            raise CannotTell("it was not seen to step, act or learn")
+        found.split, found.phases, found.limit = split, split.phases, split.largest
     except CannotTell as reason:
         found.why_no_phases = str(reason)
 

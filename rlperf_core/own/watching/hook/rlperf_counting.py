@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 
 FOLDER, WATCHER, SHARED = "RLPERF_COUNTERS", "RLPERF_WATCHER", "shared"
 # A thread's file has these doubles, and from NAME_AT the name of its environment.
-STEPS, CALLS, SECONDS, EVALUATED, OVERLAPPED, IS_BATCH, UPDATES, ITERATIONS = range(8)
+STEPS, CALLS, SECONDS, EVALUATED, OVERLAPPED, BATCH, UPDATES, ITERATIONS = range(8)
 # The file that all threads of the job share has these.
 LAST_IMPORT, HAS_OPTIMISER, IS_UPDATING, HAS_STEPPED = range(4)
 NAME_AT, SIZE = 64, 192
-EVALUATES = ("eval", "evaluate", "evaluation")  # Words in the name of a function.
+EVALUATES = ("eval", "evaluate", "evaluation", "test", "validate")  # Words in a function's name.
 
 _MOST_THREADS = 256
 _PR_SET_PTRACER = 0x59616D61
@@ -147,7 +147,7 @@ def _count(env: Any, result: Any, seconds: float) -> None:
     if not counts[CALLS]:
         name = known.name.encode()[: SIZE - NAME_AT]
         _thread.page[NAME_AT : NAME_AT + len(name)] = name
-        counts[IS_BATCH] = known.is_batch
+        counts[BATCH] = known.size if known.is_batch else 0
     counts[STEPS] += steps
     counts[CALLS] += 1
     counts[SECONDS] += seconds
@@ -217,12 +217,15 @@ def _wrap(kind: type, name: str, stand_in: type[_Step | _Reset]) -> None:
 
 
 def _watch_class(base: Any, steps: tuple[str, ...]) -> None:
-    """Wrap the resets, and these steps, of a class and of all that will be derived from it."""
+    """Wrap the resets, and these steps, of a class and of all that are ever derived from it."""
     its_own = vars(base).get("__init_subclass__")
 
     def wrap(kind: type) -> None:
         for name in vars(kind).keys() & {*steps, *_RESETS}:
             _wrap(kind, name, _Reset if name in _RESETS else _Step)
+        children: list[type] = type.__subclasses__(kind)
+        for child in children:  # The base's own module has made some already.
+            wrap(child)
 
     def derived(kind: type, /, **options: Any) -> None:
         if its_own:

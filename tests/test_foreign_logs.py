@@ -29,6 +29,8 @@ def learning(last_speed=2400):
         "time/total_timesteps,time/fps,train/value_loss,rollout/ep_rew_mean",
         "global_step,charts/SPS,losses/policy_loss,charts/episodic_return",
         "step,tokens/s,loss,accuracy",
+        "batch,step_rate,loss,Metrics/mean_speed",
+        "it,episodes_per_sec,loss,return",
     ],
 )
 def test_a_trainings_log_is_judged_on_its_speed_alone(header, tmp_path):
@@ -51,6 +53,14 @@ def test_a_logs_time_for_a_step_is_judged_and_its_clock_is_not(tmp_path):
     rows = [(n, each, sum(seconds[: n + 1])) for n, each in enumerate(seconds)]
     found = check(tmp_path, "training_iteration,time_this_iter_s,time_total_s", rows)
     assert {name: m.verdict for name, m in found.metrics.items()} == {"time_this_iter_s": "fail"}
+
+
+@pytest.mark.parametrize("clock", ["Time", "time_total_s"])
+@pytest.mark.parametrize(("last", "verdict"), [(7.8, "pass"), (16, "fail")])
+def test_a_log_with_only_a_clock_is_judged_on_its_pace(clock, last, verdict, tmp_path):
+    rows = [(n, 100 + n, round(7.8 * n, 2)) for n in range(1, 30)]
+    found = check(tmp_path, f"Epoch,return,{clock}", [*rows, (30, 20, round(7.8 * 29 + last, 2))])
+    assert (found.verdict, list(found.metrics)) == (verdict, [f"{clock} per Epoch"])
 
 
 def test_a_mean_speed_since_the_start_is_no_loss(tmp_path):
@@ -100,6 +110,9 @@ ALL_REDUCE = """# nThread 1 nGpus 1 minBytes 1048576 maxBytes 2097152 step: 2(fa
         "2026-03-01T10:00:{n:02}.123456Z ",
         "2026-03-01T10:00:{n:02}.5Z stdout F [1,0]<stdout>:",
         "Mar  1 10:00:{n:02} n1 nccl[812]: ",
+        "INFO[{n:04}] ",
+        "{n:6}\t",
+        "[+{n}0ms] [1,0]<stdout>:",
     ],
 )
 def test_a_prefix_on_each_line_of_nccl_tests_changes_nothing(prefix):

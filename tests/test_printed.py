@@ -166,6 +166,12 @@ def test_a_unit_or_a_scale_is_read_or_refused(line, unit, expected):
         (r"([\d.]+)$", "Latency (ms): 40"),
         (r"stepTime=(\d+)", "fps=9 stepTime=40"),
         (r"(\d+) \(", "epoch done: 40 (seconds)"),
+        (r"gen:(\d+)", "timing_per_token_ms/gen:40"),
+        (r"(\d+)$", "elapsed time per iteration (ms): 40"),
+        (r"(\d+)$", "time_per_100_steps_s: 40"),
+        (r"(\d+)$", "per_step_time: 40"),
+        (r"(\d+)$", "updt_s:40"),
+        (r"(\d+)$", "time/reward: 40"),
     ],
 )
 def test_a_time_is_no_rate_unless_the_user_says_so(pattern, line):
@@ -185,6 +191,8 @@ def test_a_time_is_no_rate_unless_the_user_says_so(pattern, line):
         (r"timesteps/s: (\d+)", "timesteps/s: 40"),
         (r"SPS: (\d+)", "elapsed: 3.2s SPS: 40"),
         (r"factor: (\d+)", "real time factor: 40"),
+        (r"(\d+) env", "Time: 40 env-steps/s"),
+        (r"(\d+)$", "env_steps_s=40"),
     ],
 )
 def test_a_rate_beside_times_stays_a_rate(pattern, line):

@@ -120,8 +120,9 @@ def gpu_throttling(case: Case) -> Iterator[Suspicion]:
     now, then, gpu, hardware = case.now, case.then, case.figure.gpu, case.figure.hardware
     if not gpu or case.figure.family.role == "transfer":
         return
-    clock = f"; the clock was {now.sm_mhz:.0f} MHz" if now.sm_mhz else ""
-    clock += f" against {then.sm_mhz:.0f} in the last good run" if clock and then.sm_mhz else ""
+    seen = f"the clock was {now.sm_mhz:.0f} MHz" if now.sm_mhz else ""
+    seen += f" against {then.sm_mhz:.0f} in the last good run" if seen and then.sm_mhz else ""
+    clock = f"; {seen}" if seen else ""
     earlier = case.good.hardware.gpu(gpu.index) if case.good else None
     # Another model's limit is nothing to go back to.
     before = earlier.power_limit_w if earlier and earlier.name == gpu.name else None
@@ -144,7 +145,7 @@ def gpu_throttling(case: Case) -> Iterator[Suspicion]:
         yield Suspicion(0.8, "power", "power throttling", evidence, action)
     elif slower:
         action = "Undo locked clocks with nvidia-smi -rgc."
-        yield Suspicion(0.6, "clock", "a lower GPU clock", clock.removeprefix("; "), action)
+        yield Suspicion(0.6, "clock", "a lower GPU clock", seen, action)
 
 
 def cpu_contention(case: Case) -> Iterator[Suspicion]:

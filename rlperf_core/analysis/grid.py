@@ -23,7 +23,7 @@ class Grid:
         rows: dict[str, dict[int, str]] = {}
         for name, metric in metrics.items():
             if metric.named and len(metric.named.cards) == 1:
-                label = metric.named.on_any_card.removeprefix("gpuN.")
+                label = metric.named.without_card
                 rows.setdefault(label, {})[metric.named.cards[0]] = name
         self._rows = {label: row for label, row in rows.items() if len(row) >= FEWEST_CARDS}
         labels = {name: label for label, row in self._rows.items() for name in row.values()}

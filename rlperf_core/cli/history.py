@@ -114,10 +114,11 @@ def _decide(
 
     with deciding(Records(home), load_settings(config).experiment, run, kind, reason) as record:
         start = f"run {record.id}" if kind == "accept" else "its next run"
-        said = [f"The baseline of {record.machine} now starts at {start}."]
+        starts = f"The baseline of {record.machine} now starts at {start}"
+        said = [f"{starts}."]
         faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
         if kind == "accept" and faults:
-            said[0] = said[0].removesuffix(".") + ", except for the figures of a faulty card."
+            said = [f"{starts}, except for the figures of a faulty card."]
             said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
         emit(map(Paragraph, said), json, {"run": record.id, **record.decisions[-1].model_dump()})
 

@@ -17,7 +17,8 @@ _FIELD_END = re.compile(rf"{_WITH_UNIT}|[;|│\t]|,(?![^(]*\))| - ")
 # The words after a number, unless they are the label of the next one.
 _FOLLOWING = re.compile(
     r" ?(?:(?P<bracketed>[(\[][^\d()\[\]]+[)\]])(?! ?[:=])"
-    r"|(?:[^\W\d]|/| (?! ))++(?=$|[,;)\]\n]|\.(?!\w)|- |[|│] *(?:$|\D+\d)|\s)(?!\s*[\d:=])"
+    r"|(?:[^\W\d]|/|-(?=[^\W\d])| (?! ))++"
+    r"(?=$|[,;)\]\n]|\.(?!\w)|- |[|│] *(?:$|\D+\d)|\s)(?!\s*[\d:=])"
     r"|(?:[^\W\d]|/)++(?= [^\W\d]| \(\d))"
 )
 

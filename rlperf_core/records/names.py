@@ -81,6 +81,10 @@ class CardName(NamedTuple):
     def on_any_card(self) -> str:
         return self.on("N" * len(self.cards))
 
+    @property
+    def without_card(self) -> str:
+        return self.on_any_card.removeprefix("gpuN.")
+
 
 class Guess(NamedTuple):
     """What the words of a name suggest, where no family is known."""

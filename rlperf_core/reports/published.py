@@ -11,6 +11,7 @@ _ENVPOOL = (
     "EnvPool's benchmark page (envpool 0.4.0): the highest Pong frames/s of a sweep, with "
     "linear resizing"
 )
+_SEARCHED = ("atari.envpool_sync", "atari.envpool_async", "atari.envpool_numa")
 _ENGINES = "forloop subprocess sample_factory envpool_sync envpool_async envpool_numa"
 
 
@@ -26,7 +27,7 @@ class Published:
         best = {name: f"{name}.best" for name in self.figures if self.are_highest}
         moved = {best[n] if best.get(n) in ours else n: value for n, value in self.figures.items()}
         method = self.method
-        if any(name in best and name in ours and "envpool" in name for name in moved):
+        if any(name in best and name in ours and name in _SEARCHED for name in moved):
             method += ". These runs did not search for their best setting, as `standard` does"
         return replace(self, figures=moved, method=method)
 

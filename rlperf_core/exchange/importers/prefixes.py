@@ -1,12 +1,13 @@
 """A tool's output without what mpirun, srun, pdsh or a log collector put before each line.
 
 No list of launchers is kept. Whatever stands before a line that the tool is known to print is the
-prefix. Apart from its timestamps, it tells which process wrote a line.
+prefix. Apart from its timestamps and counters, it tells which process wrote a line.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from itertools import groupby
 
 _LONGEST, _MOST_WRITERS = 300, 2000
@@ -20,6 +21,7 @@ _VARYING = re.compile(
     r"|(?<![\w.]) *\d+\.\d+(?![\d.])|\d{10,}"  # Seconds since the start, or Unix time.
     r"|std(?:out|err)"
 )
+_NUMBER = re.compile(r"( *+\d{1,9}+)")
 # Of Open MPI's --timestamp-output and --tag-output.
 _MPI_TAG = re.compile(
     rf"(?:{_WEEKDAY} {_MONTH} +\d\d? \d\d:\d\d:\d\d \d{{4}})?"
@@ -37,7 +39,9 @@ def without_prefixes(text: str, known_line: str) -> str:
         return text
     text = "\n".join(_rejoined(text.split("\n")))
     # The shortest first, since a longer one may hold the unfinished line of another process.
-    patterns = sorted({_pattern(prefix) for prefix in _prefixes(text, known_line)}, key=len)
+    counters = cache(partial(_counters, text))
+    prefixes = _prefixes(text, known_line)
+    patterns = sorted({_pattern(prefix, counters) for prefix in prefixes}, key=len)
     if not 0 < len(patterns) <= _MOST_WRITERS:
         return text
     any_prefix = re.compile("|".join(f"({pattern})" for pattern in patterns))
@@ -65,11 +69,27 @@ def _prefixes(text: str, known_line: str) -> set[str]:
     return found
 
 
-def _pattern(prefix: str) -> str:
+def _counters(text: str, shape: str) -> list[bool]:
+    """Which numbers in prefixes of this shape never fall, as those of lines or of seconds."""
+    rows = [match.groups() for match in re.finditer(f"^{shape}", text, re.MULTILINE)]
+    columns = [list(map(int, column)) for column in zip(*rows, strict=True)]
+    return [column == sorted(column) and column[0] < column[-1] for column in columns]
+
+
+def _pattern(prefix: str, counters: Callable[[str], list[bool]]) -> str:
     """What matches this prefix at any time. An empty line may lack the spaces at its end."""
-    fixed = map(re.escape, _VARYING.split(prefix.rstrip()))
+    fixed = [_NUMBER.split(part) for part in _VARYING.split(prefix.rstrip())]
+
+    def spelt(number: Callable[[str], str]) -> str:
+        return f"(?:{_VARYING.pattern})".join(
+            "".join(number(text) if at % 2 else re.escape(text) for at, text in enumerate(part))
+            for part in fixed
+        )
+
+    counts = iter(counters(spelt(lambda _: _NUMBER.pattern)))
+    start = spelt(lambda text: r" *\d+" if next(counts, False) else re.escape(text))
     spaces = len(prefix) - len(prefix.rstrip())
-    return f"(?:{_VARYING.pattern})".join(fixed) + (rf"(?:\s{{1,{spaces}}}|$)" if spaces else "")
+    return start + (rf"(?:\s{{1,{spaces}}}|$)" if spaces else "")
 
 
 def _rejoined(lines: list[str]) -> Iterator[str]:

@@ -19,8 +19,8 @@ _BYTES |= {
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 _FLOPS = {f"{p}flop{end}": size for p, size in (("g", 1e9), ("t", 1e12)) for end in ("s", "/s")}
 _BEFORE_A_RATE = re.compile(
-    r"/|per|each|a|[kmgt]i?b|[gt]flops?|(tok|token|img|image|step|frame|sample|op|it|iter|req|"
-    r"request|row|byte|episode|update)s?"
+    r"/|per|each|a|[kmgt]i?b|[gt]flops?|(tok|token|img|image|frame|sample|op|it|req|request|row"
+    r"|byte)s?|steps|iters|episodes|updates"  # `update_s` is the time of one.
 )
 _TIME_WORD = re.compile(
     r"\b(time|timers?|timing|latency|duration|elapsed|runtime|wall|took|walltime|steptime)\b"

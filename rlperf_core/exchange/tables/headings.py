@@ -26,7 +26,8 @@ _ROLES: dict[Role, str] = {
     "number": r"(run|build|job|pipeline|trial|attempt|round)( ?(id|n[or]|number|index))?"
     r"|n[or]|week",
     "counter": r"((global|total|env|train|training|num|n) )?"
-    r"((time ?)?steps?|iter(ation)?s?|epochs?|episodes?|updates?|frames|generations?)( total)?",
+    r"((time ?)?steps?|it|itr|iter(ation)?s?|epochs?|episodes?|updates?|frames|generations?"
+    r"|env ?interacts)( total)?",
     "clock": r"(time )?elapsed( time)?|(wall|relative|total|run) ?time"
     r"|time (total|since \w+)( s)?|t",
     "variant": r"metric( name)?|measure(ment)?|quantity|key|tag|variable|benchmark|test|case|env"
@@ -46,7 +47,9 @@ _RATE = re.compile(
     r"(/|\bper) ?(s|sec|second|min|minute|h|hour)\b|\b([fstqri]ps|iops|[mg]bps|[gt]?flops?)\b"
     r"|\b([kmgt]i?b|tok(en)?s|steps|samples|frames|images|it|ops|req) s\b"
 )
-_SPEED = re.compile(r"\b(throughput|bandwidth|(alg|bus)?bw|speed|[hm]fu)\b")
+_SPEED = re.compile(
+    r"\b(throughput|bandwidth|(alg|bus)?bw|speed|[hm]fu|(step|frame|token|iter|iteration) rate)\b"
+)
 _PER_WALL_TIME = re.compile(r"(/|\bper) (wall|real)|\btime ratio\b")
 _GOOD = re.compile(
     r"\b(rate|throughput|bandwidth|(alg|bus)?bw|speed(up)?|scores?|returns?|rewards?|rew|acc"

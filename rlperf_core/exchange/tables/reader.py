@@ -118,7 +118,7 @@ class _Reader:
         dates = [order.dates[at] for at in places] if order.dates else ()
         known = [*self._texts, *origins, *(heading for heading, _ in origins.values())]
         counter = self._log_counter(keys, dates) if to_judge else None
-        if counter and (of_log := self._of_a_log(columns, origins)):
+        if counter and (of_log := self._of_a_log(columns, origins, counter)):
             columns = of_log
         elif self._unreadable:
             raise next(iter(self._unreadable.values()))
@@ -187,13 +187,23 @@ class _Reader:
         columns = {name: [texts[at] for at in rows] for name, texts in self._texts.items()}
         return training_log.find_counter(columns, [dates[at] for at in rows] if dates else ())
 
-    def _of_a_log(self, columns: dict[str, Series], origins: Origins) -> dict[str, Series]:
+    def _of_a_log(
+        self, columns: dict[str, Series], origins: Origins, counter: str
+    ) -> dict[str, Series]:
         """The series to judge, or none if the log has neither a speed nor a time."""
-        judged, reasons, has_a_speed = {}, {}, False
+        judged, reasons = {}, {}
+        why_not = {
+            name: training_log.why_not_judged(heading, columns.get(name))
+            for name, (heading, _) in origins.items()
+        }
+        if all(why_not.values()) and not any(which for _, which in origins.values()):
+            judged = self._pace_of_a_clock(counter)
+        if all(why_not.values()) and not judged:  # Episodes are all that it has timed.
+            why_not = {k: "" if v == training_log.OF_EPISODES else v for k, v in why_not.items()}
+        if all(why_not.values()) and not judged:
+            return {}
         for name, (heading, _) in origins.items():
-            series = columns.get(name)
-            reason = training_log.why_not_judged(heading, series)
-            has_a_speed |= not reason
+            series, reason = columns.get(name), why_not[name]
             # As with labels, a glob such as *time* gives directions, and makes no clock a metric.
             is_named = self._is_asked_for(heading) or (
                 reason != training_log.CLOCK and self._hints.direction(heading, name)
@@ -204,10 +214,14 @@ class _Reader:
                 judged[name] = series
             else:
                 raise self._unreadable[name]
-        if not has_a_speed:
-            return {}
         self._left_out |= reasons
         return judged
+
+    def _pace_of_a_clock(self, counter: str) -> dict[str, Series]:
+        for name in filter(cells.names_a_time, self._texts):
+            if pace := training_log.pace(self._texts[name], self._texts[counter], self._lines):
+                return {f"{name} per {counter}": pace}
+        return {}
 
     def _check_layout(self, metrics: Sequence[str]) -> None:
         name, texts = next(iter(self._texts.items()))

@@ -17,11 +17,12 @@ from rlperf_core.exchange.tables.row_order import Columns
 from rlperf_core.exchange.tables.sheet import Series
 
 CLOCK = "a clock"
+OF_EPISODES = "it moves with the length of episodes"
 
 _COUNTER = re.compile(
     r"(?:(?:global|total|env|environment|agent|train|training|trainer|optimizer|num|n) ?)*"
-    r"(?:(?:time ?)?step|iter|itr|iteration|epoch|episode|update|frame|generation)(?P<plural>s?)"
-    r"(?: (?:total|sampled|trained|lifetime))*"
+    r"(?:(?:time ?)?step|it|iter|itr|iteration|epoch|episode|update|frame|generation|batch)"
+    r"(?P<plural>s?)(?: (?:total|sampled|trained|lifetime))*"
 )
 _NAMES_A_RUN = re.compile(r"(git )?(commit|sha|revision)( \w+)?|((run|job) )?name|seed|version")
 _BETWEEN_RUNS = timedelta(hours=12)
@@ -29,11 +30,14 @@ _BEYOND_CHANCE = 5  # So many rises in a row come by chance once in 720 times.
 
 # The agent's own speeds and times, forecasts, and settings.
 _NOT_OF_THE_MACHINE = re.compile(
-    r"\b(episodes?|episodic|ep|(m|rad) / s|km / h|time (out|limit)|eta|remaining|left|config)\b"
+    r"\b((m|rad) / s|km / h|time (out|limit)|eta|remaining|left|config|curriculum|air time)\b"
+    r"|^metrics / .*\bspeed\b"
 )
+_OF_AN_EPISODE = re.compile(r"\b(episodes?|episodic|ep)\b")
 _LEARNED = re.compile(r"\b(rewards?|rew|returns?|loss(es)?)\b")
 _TIMED = re.compile(r"(time|timers?|timing|perf)\b")
 _OF_ONE_STEP = re.compile(r"\b(per|step|iter|iteration|epoch|batch|update|latency|duration)\b")
+_FEWEST_TICKS = 50  # Of a clock's last digit, between two rows. Its rounding is then under 2%.
 _MOST_WARM_UP = 30  # Rows. After them, the first is no more than 3% of a mean.
 
 
@@ -58,10 +62,12 @@ def _counts_steps(name: str, texts: Sequence[str]) -> bool:
         return False
     gaps = [b - a for a, b in pairwise(value for value in values if value is not None)]
     rises, falls = sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)
+    is_even = rises > 1 and len(set(gaps)) == 1
+    if plain(name).endswith("batch"):  # It may be the size of one, in a sweep.
+        return is_even and rises >= _BEYOND_CHANCE
     if not counter["plural"]:  # It repeats in a row of validation, and falls back on a resume.
         return rises >= max(1, min(3, len(gaps)), 4 * falls)
     # "steps" may be each run's setting or its result. Those do not rise evenly, or for long.
-    is_even = rises > 1 and len(set(gaps)) == 1
     return is_even or rises >= max(_BEYOND_CHANCE, 0.85 * len(gaps))
 
 
@@ -70,6 +76,8 @@ def why_not_judged(heading: str, series: Series | None) -> str:
     unit = series.unit if series else headings.unit_in(heading)
     if not _is_a_speed_or_time(heading, unit):
         return "no speed or time of the training"
+    if _OF_AN_EPISODE.search(" ".join(cells.words(heading))):
+        return OF_EPISODES
     values = [value for value in series.values if value is not None] if series else []
     return CLOCK if headings.is_time(heading, unit) and _is_a_clock(heading, values) else ""
 
@@ -94,6 +102,23 @@ def _is_a_clock(heading: str, values: Sequence[float]) -> bool:
     # One that does not start from nothing could also be the time of a step that keeps growing.
     is_of_one_step = _OF_ONE_STEP.search(" ".join(cells.words(heading)))
     return adds_up or (rises >= _BEYOND_CHANCE and not is_of_one_step)
+
+
+def pace(clock: Sequence[str], counter: Sequence[str], lines: Sequence[int]) -> Series | None:
+    """The time of one step, from a clock. None if it is no clock, or too coarse to tell."""
+    try:
+        (times, unit), (counts, _) = (cells.read_column(x, None, ".", "") for x in (clock, counter))
+    except cells.CellError:
+        return None
+    rows = [(a, b) for a, b in zip(times, counts, strict=True) if a is not None and b is not None]
+    if len(rows) < len(lines) or not _is_a_clock("", [time for time, _ in rows]):
+        return None
+    gaps = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(rows)]
+    tick = 10.0 ** -max(len(text.partition(".")[2]) for text in clock)
+    if median(time for time, _ in gaps) < _FEWEST_TICKS * tick:
+        return None
+    paces = [time / steps if time > 0 and steps > 0 else None for time, steps in gaps]
+    return Series(unit, True, [None, *paces], lines)
 
 
 def up_to_its_last_value(series: Series) -> Series:

@@ -14,7 +14,7 @@ from rlperf_core.harness import parallel, sampling
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Sampler, Sampling, Windowed, Workload, interval
-from rlperf_core.harness.search import climbing, duel, rates_by_turns
+from rlperf_core.harness.search import climbing, duel, long_duel, rates_by_turns
 from rlperf_core.records.results import Sample
 
 
@@ -127,6 +127,26 @@ def test_a_pool_is_charged_for_the_work_that_it_leaves_running(monkeypatch):
     steady = Workload(step=None, work=1, check=None, timer=lambda _, steps: 0.01 * steps)
     pool = replace(steady, timer=lambda _, steps: 0.01 * (steps - 3), ahead=3)
     assert duel(steady, pool) == pytest.approx(1)
+
+
+def test_long_turns_show_the_rate_that_a_workload_settles_at(monkeypatch):
+    """It keeps a second CPU only for two blocks after its rival has run."""
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    since_rival = [0]
+
+    def small_batches(_, steps):
+        since_rival[0] += 1
+        return steps * (0.001 if since_rival[0] <= 2 else 0.002)
+
+    def large_batches(_, steps):
+        since_rival[0] = 0
+        return steps * 0.001
+
+    usual, best = (
+        Workload(step=None, work=1, check=None, timer=each)
+        for each in (small_batches, large_batches)
+    )
+    assert (duel(usual, best), long_duel(usual, best)) == pytest.approx((1, 2))
 
 
 def test_a_groups_window_includes_the_work_that_a_pool_leaves_running(monkeypatch):

@@ -14,6 +14,7 @@ S = TypeVar("S", bound=Hashable)
 _TURN = Sampling(warmup_seconds=0.0, block_seconds=0.04)
 _ROUNDS = 7
 _WORTHWHILE = 1.01
+_LONG_ROUNDS, _BLOCKS_IN_A_LONG_TURN, _REST_SECONDS = 3, 25, 0.1
 
 
 def duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> float:
@@ -22,6 +23,25 @@ def duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> floa
     for sampler in (old, new) * 3:
         sampler.warm_up()
     return median(new.take_after_pause().rate / old.take_after_pause().rate for _ in range(_ROUNDS))
+
+
+def long_duel(champion: Workload | Windowed, challenger: Workload | Windowed) -> float:
+    """The same from turns of a second, each after a rest.
+
+    In a short turn, threads stay on the CPUs that the rival's turn woke. Left alone, Linux may
+    gather those of a pool with small batches on one CPU, at half the rate.
+    """
+    samplers = Sampler(champion, _TURN), Sampler(challenger, _TURN)
+    for sampler in samplers * 3:
+        sampler.warm_up()
+
+    def turn(sampler: Sampler) -> float:
+        time.sleep(_REST_SECONDS)
+        sampler.take_after_pause()
+        blocks = [sampler.take_turn() for _ in range(_BLOCKS_IN_A_LONG_TURN)]
+        return sum(each.work for each in blocks) / sum(each.seconds for each in blocks)
+
+    return median(turn(samplers[1]) / turn(samplers[0]) for _ in range(_LONG_ROUNDS))
 
 
 def rates_by_turns(workloads: Sequence[Workload | Windowed]) -> list[float]:

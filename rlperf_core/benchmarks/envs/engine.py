@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import DirectoryPath, Field
 
 from rlperf_core.benchmarks.envs.comparison import OwnEngines
-from rlperf_core.benchmarks.envs.family import AtariEngines, MujocoEngines
+from rlperf_core.benchmarks.envs.family import AtariEngines, MujocoEngines, disagree
 from rlperf_core.benchmarks.own import OwnWorkloads
 from rlperf_core.harness.benchmark import (
     BadParameter,
@@ -27,7 +27,7 @@ from rlperf_core.harness.benchmark import (
 from rlperf_core.harness.meter import Meter
 from rlperf_core.harness.parallel import doubling
 from rlperf_core.harness.sampling import Windowed, Workload
-from rlperf_core.harness.search import climbing, duel
+from rlperf_core.harness.search import climbing, duel, long_duel
 from rlperf_core.own import inputs
 from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
 from rlperf_core.records.stages import Priority
@@ -159,7 +159,7 @@ class Engine(Benchmark):
             if not waiting:
                 kept.close()
             start = self._sweep(meter, fixed.value, waiting)
-            if not self._finds_better(meter, start, waiting, kept):
+            if not self._finds_better(meter, start, waiting, fixed.value, kept):
                 as_best = {"judged": False, "labels": self.figure_labels("best")}
                 meter.add("best", fixed.model_copy(update=as_best))
 
@@ -180,7 +180,12 @@ class Engine(Benchmark):
         return max(sweep, key=sweep.__getitem__)
 
     def _finds_better(
-        self, meter: Meter, start: Setting, usual: Workload | Windowed | None, kept: ExitStack
+        self,
+        meter: Meter,
+        start: Setting,
+        usual: Workload | Windowed | None,
+        usual_rate: float,
+        kept: ExitStack,
     ) -> bool:
         """Search, and measure a winner that beats the usual settings. `kept` holds `usual` open."""
         thumb = self.rule_of_thumb(meter.context.hardware.cpu.usable)
@@ -208,10 +213,14 @@ class Engine(Benchmark):
             with won as best:
                 gain = duel(kept.enter_context(opened(thumb)), best)
                 kept.close()
-                if gain > 1:
-                    meter.measure("best", nullcontext(best), judged=False)
-                    meter.add("best.gain", Measurement(value=gain, unit="×"))
-                return gain > 1
+                if gain <= 1:
+                    return False
+                apart = meter.measure("best", nullcontext(best), judged=False).value / usual_rate
+                if disagree(gain, apart):
+                    with self.open(thumb, meter.context) as afresh:
+                        gain = long_duel(afresh, best)
+                meter.add("best.gain", Measurement(value=gain, unit="×"))
+                return True
 
     def workload(
         self,

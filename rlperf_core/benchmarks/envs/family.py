@@ -55,6 +55,11 @@ _CLEAR_GAIN = 1.05
 _DISAGREEMENT = 1.1
 
 
+def disagree(side_by_side: float, apart: float) -> bool:
+    """Whether two measurements of a gain differ by more than noise allows."""
+    return not 1 / _DISAGREEMENT <= side_by_side / apart <= _DISAGREEMENT
+
+
 def _highest(engine: Figure) -> Figure:
     """Return an engine's highest figure, since a slow spell of the host only ever lowers one."""
     return max(reversed(_settings_tried(engine)), key=lambda figure: figure.value)
@@ -130,7 +135,7 @@ def table(
     for label, usual in engines.items():
         best = to_advise(usual)
         gain, apart = best.extra("gain"), best.value / usual.value
-        if gain and not 1 / _DISAGREEMENT <= gain.value / apart <= _DISAGREEMENT:
+        if gain and disagree(gain.value, apart):
             yield Paragraph(
                 f"{label}'s two rates give {apart:.2f}×, which disagrees with the "
                 f"{gain.value:.2f}× timed side by side. The rates were measured one after the "

@@ -16,6 +16,7 @@ from rlperf_core.processes import owned, python_module
 from rlperf_core.records.ab import AbResult
 from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.run import Record
+from rlperf_core.records.searches import Bisection, Search, Tuning
 from rlperf_core.store.local import Records, parse_record
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "RlperfError",
     "UsageError",
     "ab",
+    "bisect",
     "check",
     "compare",
     "explain",
@@ -38,6 +40,7 @@ __all__ = [
     "history",
     "load",
     "run",
+    "tune",
 ]
 
 
@@ -48,6 +51,7 @@ def _report(module: str, function: str) -> Callable[[object], str]:
 
 Record.in_brief, AbResult.in_brief = _report("files", "in_brief"), _report("ab", "in_brief")
 Explanation.in_brief = _report("explanation", "in_brief")
+Search.in_brief = _report("searches", "in_brief")
 Record.in_a_notebook = _report("files", "job_summary")
 
 
@@ -152,12 +156,38 @@ def check(
     return check_table(Path(file), hints, policy_of(_settings(config)))
 
 
+def _words(command: str | Sequence[str]) -> list[str]:
+    return shlex.split(command) if isinstance(command, str) else list(map(str, command))
+
+
+def _answered(
+    work: Callable[..., tuple[Record, str | None]],
+    question: object,
+    settings: "Settings",
+    home: str | Path | None,
+    publish: bool,
+) -> Record:
+    from rlperf_core.reports.terminal import TerminalProgress
+
+    with closing(TerminalProgress()) as progress:
+        record, problem = work(question, settings, _records(home).home, progress, publish)
+        if problem:
+            progress.note(problem)
+    if record.was_interrupted:
+        raise KeyboardInterrupt
+    if record.answer and record.answer.error:
+        raise RlperfError(record.answer.error)
+    return record
+
+
 def ab(
     a: str,
     b: str,
     *,
-    pattern: str | None = None,
+    pattern: str | Sequence[str] | None = None,
     lower_is_better: bool | None = None,
+    lower: str | Sequence[str] = (),
+    higher: str | Sequence[str] = (),
     take: str = "last",
     watch: str | float | None = None,
     budget: str | float = "2m",
@@ -169,21 +199,13 @@ def ab(
 ) -> AbResult:
     """Run two shell commands by turns. It raises RlperfError if one of them fails."""
     from rlperf_core.config.validation import validated
-    from rlperf_core.pipeline.ab import Question, compare_commands
-    from rlperf_core.reports.terminal import TerminalProgress
+    from rlperf_core.pipeline.ab import Question, compare_commands, patterns_of
 
-    how = {"pattern": pattern, "take": take, "lower_is_better": lower_is_better, "for": watch}
+    how = {"take": take, "lower_is_better": lower_is_better, "for": watch}
+    how |= patterns_of(() if pattern is None else pattern, lower, higher)
     question = validated(Question, {"a": a, "b": b, "budget": budget, "margin": margin, **how})
-    settings, place = _settings(config, reason=reason), _records(home).home
-    with closing(TerminalProgress()) as progress:
-        record, problem = compare_commands(question, settings, place, progress, publish)
-        if problem:
-            progress.note(problem)
+    record = _answered(compare_commands, question, _settings(config, reason=reason), home, publish)
     assert record.ab is not None
-    if record.ab.stopped == "interrupted":
-        raise KeyboardInterrupt
-    if record.ab.error:
-        raise RlperfError(record.ab.error)
     return record.ab
 
 
@@ -204,20 +226,73 @@ def explain(
     """Say where a training's time goes. `watch` is `--for`. A crash raises RlperfError."""
     from rlperf_core.config.validation import validated
     from rlperf_core.pipeline.explain import Job, explain_job
-    from rlperf_core.reports.terminal import TerminalProgress
 
-    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
     how = {"for": watch, "start_up": start_up, "pattern": pattern, "steps": steps}
-    job = validated(Job, {"command": words, "pid": pid, **how})
-    settings, place = _settings(config, reason=reason, price=price), _records(home).home
-    with closing(TerminalProgress()) as progress:
-        record, problem = explain_job(job, settings, place, progress, publish)
-        if problem:
-            progress.note(problem)
+    job = validated(Job, {"command": _words(command), "pid": pid, **how})
+    settings = _settings(config, reason=reason, price=price)
+    record = _answered(explain_job, job, settings, home, publish)
     assert record.explanation is not None
-    if record.explanation.error:
-        raise RlperfError(record.explanation.error)
     return record.explanation
+
+
+def tune(
+    command: str | Sequence[str],
+    *,
+    vary: Mapping[str, Sequence[object]] | None = None,
+    copies: bool = False,
+    until_return: float | None = None,
+    watch: str | float = "3s",
+    pattern: str | None = None,
+    lower_is_better: bool | None = None,
+    budget: str | float = "5m",
+    reason: str | None = None,
+    config: str | Path | None = None,
+    home: str | Path | None = None,
+    publish: bool = True,
+) -> Tuning:
+    """Race settings of a training. `vary` has each name's values, the starting point's first."""
+    from rlperf_core.config.validation import validated
+    from rlperf_core.pipeline.tune import Wish, tune_command
+
+    varied = [
+        f"{name}=" + ",".join(str(value).replace(",", r"\,") for value in values)
+        if not isinstance(values, str)
+        else f"{name}={values}"
+        for name, values in (vary or {}).items()
+    ]
+    what = {"command": _words(command), "vary": varied, "copies": copies}
+    how = {"for": watch, "pattern": pattern, "lower_is_better": lower_is_better, "budget": budget}
+    wish = validated(Wish, {**what, **how, "until_return": until_return})
+    record = _answered(tune_command, wish, _settings(config, reason=reason), home, publish)
+    assert record.tuning is not None
+    return record.tuning
+
+
+def bisect(
+    good: str,
+    bad: str,
+    command: str | Sequence[str],
+    *,
+    prepare: str | None = None,
+    watch: str | float = "3s",
+    pattern: str | None = None,
+    lower_is_better: bool | None = None,
+    budget: str | float = "5m",
+    reason: str | None = None,
+    config: str | Path | None = None,
+    home: str | Path | None = None,
+    publish: bool = True,
+) -> Bisection:
+    """Find the commit that slowed a training, in the repository of the current folder."""
+    from rlperf_core.config.validation import validated
+    from rlperf_core.pipeline.bisect import Hunt, bisect_commits
+
+    what = {"command": _words(command), "good": good, "bad": bad, "prepare": prepare}
+    how = {"for": watch, "pattern": pattern, "lower_is_better": lower_is_better, "budget": budget}
+    hunt = validated(Hunt, {**what, **how})
+    record = _answered(bisect_commits, hunt, _settings(config, reason=reason), home, publish)
+    assert record.bisection is not None
+    return record.bisection
 
 
 def health(*, home: str | Path | None = None) -> "Health":

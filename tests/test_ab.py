@@ -112,6 +112,22 @@ def test_a_printed_figure_is_compared_in_its_own_direction(
     )
     assert [found[key] for key in ("low", "ratio", "high")] == pytest.approx([ratio] * 3)
     assert found["verdict"] == verdict
+    assert "figures" not in found
+
+
+@pytest.mark.parametrize(
+    ("b", "options", "verdicts", "code"),
+    [
+        ("return: 9 SPS: 2000", ["--pattern", r"return: (\d+)"], ["faster", "slower"], 1),
+        ("return: -20 SPS: 1000", ["--pattern", r"return: (-?\d+)"], ["same", "slower"], 1),
+        ("loss: 1 SPS: 1000", ["--lower", r"loss: (\d+)"], ["same", "faster"], 0),
+    ],
+)
+def test_every_pattern_is_judged_in_its_own_direction(machine, b, options, verdicts, code):
+    a = "echo return: 500 loss: 2 SPS: 1000"
+    found = asked(machine, a, f"echo {b}", "--pattern", RATE, *options, code=code)
+    assert [each["verdict"] for each in found["figures"]] == verdicts
+    assert found["verdict"] == verdicts[1]
 
 
 @pytest.mark.slow

@@ -40,10 +40,11 @@ class Estimate(NamedTuple):
         return answer == "same" or (answer != "inconclusive" and abs(self.ratio - 1) > margin)
 
 
-def estimate(ratios: Sequence[float], is_last: bool) -> Estimate:
-    """From the middle pairs, unless all of them together say otherwise."""
+def estimate(ratios: Sequence[float], is_last: bool, figures: int = 1) -> Estimate:
+    """From the middle pairs, unless all say otherwise. So many `figures` share the error."""
     logs, share = np.sort(np.log(ratios)), _EARLY_ERROR / len(LOOKS)
     error = _ERROR - share * sum(look <= len(logs) for look in LOOKS) if is_last else share
+    error /= figures
     if len(logs) < _FEWEST:
         return Estimate(math.exp(logs.mean()))
     if len(logs) < _TRIM_FROM:

@@ -1,5 +1,6 @@
 """The causes that any figure can have. A rule speaks only when a measurement supports it."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -211,6 +212,14 @@ def workload_changed(case: Case) -> Iterator[Suspicion]:
         evidence += f", at commit {commit}"
     then = earlier.made_of.commit
     look = f"`git diff {then[:10]}` shows what differs from the last good run. " if then else ""
+    now, command = result.made_of.commit, result.parameters.get("command")
+    if then and now and then != now and isinstance(command, list | tuple):
+        pattern = result.parameters.get("pattern")
+        how = ["--pattern", pattern] if pattern else []
+        how += ["--lower-is-better"] if result.parameters.get("lower_is_better") else []
+        variables = [f"{k}={v}" for k, v in (result.parameters.get("env") or {}).items()]
+        words = [then[:10], now[:10], *how, "--", *(variables and ["env", *variables]), *command]
+        look += f"`rlperf bisect {shlex.join(words)}` finds the commit. "
     action = f"{look}Undo what slowed {result.name}, or keep it with `rlperf baseline accept`."
     strength = 0.8 if any(change.is_file for change in changes) else 0.6
     yield Suspicion(strength, "workload_change", "a change in the workload", evidence, action)

@@ -82,6 +82,8 @@ def impact(metric: Metric) -> str:
 def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] = ()) -> Comparison:
     if other := next((record.id for record in records if record.ab), None):
         raise UsageError(f"Run {other} compared two commands. `rlperf show {other}` has it.")
+    if other := next((each.id for each in records if each.tuning or each.bisection), None):
+        raise UsageError(f"Run {other} was a search. `rlperf show {other}` has it.")
     if len({bool(record.explanation) for record in records}) > 1:
         raise UsageError("A run of `rlperf explain` can be compared only with others of its kind.")
     if prices and (len(prices) != len(records) or not all(0 < p < math.inf for p in prices)):

@@ -6,9 +6,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rlperf_core import __version__
 from rlperf_core.cli import (
@@ -21,6 +22,7 @@ from rlperf_core.cli import (
     machine,
     machines,
     running,
+    searches,
     unattended,
     upkeep,
 )
@@ -28,7 +30,57 @@ from rlperf_core.errors import RlperfError
 from rlperf_core.privacy import redact
 from rlperf_core.quick_start import collect_rarely
 
+_BY_QUESTION: dict[str, dict[str, Callable[..., None] | typer.Typer]] = {
+    "Is this machine healthy, and what can it do?": {
+        "run": running.run,
+        "measure": running.measure,
+        "health": machine.health,
+        "hardware": machine.hardware,
+        "list": machine.list_benchmarks,
+    },
+    "Why is my training slow, and what makes it faster?": {
+        "explain": explain.explain,
+        "tune": searches.tune,
+        "ab": ab.ab,
+        "bisect": searches.bisect,
+    },
+    "What has changed?": {
+        "runs": inspecting.runs,
+        "machines": machines.machines,
+        "show": inspecting.show,
+        "compare": inspecting.compare,
+        "history": history.history,
+        "check": checking.check,
+        "baseline": history.baseline,
+        "ui": inspecting.ui,
+    },
+    "How does it run without me?": {
+        "serve": unattended.serve,
+        "trigger": unattended.trigger,
+        "fleet": unattended.fleet,
+    },
+    "How do I set it up, and move or tidy its results?": {
+        "doctor": machine.doctor,
+        "setup": machine.setup,
+        "import": exchange.import_files,
+        "export": exchange.export,
+        "sync": upkeep.sync,
+        "prune": upkeep.prune,
+    },
+}
+
+
+class _Grouped(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for question, names in _BY_QUESTION.items():
+            rows = [(name.ljust(8), self.commands[name].get_short_help_str(90)) for name in names]
+            formatter.write(f"\n{question}\n")
+            with formatter.indentation():
+                formatter.write_dl(rows)
+
+
 app = typer.Typer(
+    cls=_Grouped,
     help="Is this machine healthy, what can it do for RL, and did a change break it?",
     epilog="Exit codes: 0 pass or warn, 1 fail, 2 bad usage, 3 error.",
     no_args_is_help=True,
@@ -37,35 +89,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "run": running.run,
-    "measure": running.measure,
-    "explain": explain.explain,
-    "ab": ab.ab,
-    "health": machine.health,
-    "hardware": machine.hardware,
-    "list": machine.list_benchmarks,
-    "doctor": machine.doctor,
-    "setup": machine.setup,
-    "runs": inspecting.runs,
-    "machines": machines.machines,
-    "show": inspecting.show,
-    "compare": inspecting.compare,
-    "history": history.history,
-    "check": checking.check,
-    "import": exchange.import_files,
-    "export": exchange.export,
-    "sync": upkeep.sync,
-    "prune": upkeep.prune,
-    "ui": inspecting.ui,
-    "serve": unattended.serve,
-    "trigger": unattended.trigger,
-    "fleet": unattended.fleet,
-}
-for name, command in _COMMANDS.items():
-    # The options of a command that is to be watched are its own, even with no -- before it.
-    app.command(name, context_settings={"allow_interspersed_args": name != "explain"})(command)
-app.add_typer(history.baseline, name="baseline")
+for name, command in (each for group in _BY_QUESTION.values() for each in group.items()):
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=name)
+    else:  # The options of a command that is to be watched are its own, even with no -- before it.
+        is_mixed = name not in ("explain", "tune")
+        app.command(name, context_settings={"allow_interspersed_args": is_mixed})(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -3,12 +3,10 @@
 from contextlib import closing
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 from rlperf_core.cli import options as o
-from rlperf_core.cli.output import emit
-from rlperf_core.document import Paragraph
+from rlperf_core.cli.answers import conclude
 from rlperf_core.home import Home
 
 
@@ -33,7 +31,7 @@ def explain(
     price: Annotated[
         float | None, Option(metavar="X", help="The machine's price per hour.")
     ] = None,
-    publish: Annotated[bool, Option(help="Send the record to MLflow.")] = True,
+    publish: o.Publish = True,
     machine: o.Machine = None,
     reason: o.Reason = None,
     config: o.Config = None,
@@ -41,14 +39,10 @@ def explain(
     json: o.Json = None,
 ) -> None:
     """Where does my training's time go? Watch an unchanged script, and say what limits it."""
-    from rlperf_core.cli.inspecting import link_blocks
     from rlperf_core.config.loading import load_settings
     from rlperf_core.config.validation import validated
     from rlperf_core.pipeline.explain import Job, explain_job
-    from rlperf_core.records.judgement import exit_code
-    from rlperf_core.reports.files import short_report
     from rlperf_core.reports.terminal import TerminalProgress
-    from rlperf_core.store.local import Records
 
     how = {"for": seconds, "start_up": start_up, "pattern": pattern, "steps": steps}
     job = validated(Job, {"command": command or (), "pid": pid, **how})
@@ -56,7 +50,4 @@ def explain(
     place = Home.locate(home)
     with closing(TerminalProgress()) as progress:
         record, problem = explain_job(job, settings, place, progress, publish)
-    problems = [Paragraph(problem, "ERROR", "error")] if problem else []
-    links = link_blocks(Records(place), record)
-    emit([*short_report(record), *problems, *links], json, record.explanation)
-    raise typer.Exit(exit_code(record.verdict) or (3 if problem else 0))
+    conclude(record, problem, place, json)

@@ -62,3 +62,12 @@ RunId = Annotated[
         metavar="RUN", help="A prefix of its id, its MLflow run id, a machine's name, or latest."
     ),
 ]
+Publish = Annotated[bool, Option("--publish/--no-publish", help="Send the record to MLflow.")]
+Direction = Annotated[
+    bool | None,
+    Option(
+        "--lower-is-better/--higher-is-better",
+        help="The pattern finds a time, or a rate whatever its label says.",
+        show_default=False,
+    ),
+]

@@ -33,7 +33,7 @@ print(json.dumps({**found, "python": platform.python_version()}))
 """
 
 
-def _ask(words: Sequence[str], folder: Path, environment: Mapping[str, str] | None = None) -> str:
+def ask(words: Sequence[str], folder: Path, environment: Mapping[str, str] | None = None) -> str:
     """Empty if there is no answer: a workload need not be in git, nor be Python."""
     try:
         done = subprocess.run(
@@ -115,7 +115,7 @@ def interpreter(words: Sequence[str], folder: Path, path: str | None = None) -> 
 
 
 def import_path(python: Sequence[str], folder: Path, environment: Mapping[str, str]) -> list[Path]:
-    answer = _ask([*python, "-c", "import sys; print(*sys.path, sep='\\n')"], folder, environment)
+    answer = ask([*python, "-c", "import sys; print(*sys.path, sep='\\n')"], folder, environment)
     return [(folder / line).resolve() for line in answer.splitlines() if line]
 
 
@@ -130,7 +130,7 @@ def digests(files: Iterable[Path], folder: Path) -> dict[str, str]:
 def _recent_commits(top: Path, folder: Path) -> dict[str, list[str]]:
     """A merge counts as one commit, with all that it brought."""
     options = "--first-parent -m --name-only --no-renames --no-relative --no-show-signature -z"
-    log = _ask(["git", "log", f"-{_RECENT_COMMITS}", "--format=%x01%H", *options.split()], top)
+    log = ask(["git", "log", f"-{_RECENT_COMMITS}", "--format=%x01%H", *options.split()], top)
     commits = (entry.replace("\0\n", "\0").split("\0") for entry in log.split("\x01")[1:])
     return {
         commit[:10]: [
@@ -162,10 +162,10 @@ def examine(
     found.neighbours = digests(islice(filter(is_input, _neighbours(files)), _MOST_FILES), folder)
     for place in dict.fromkeys([*(file.parent for file in files[:1]), folder]):
         git = ["git", "--no-optional-locks"]
-        if last := _ask([*git, "log", "-1", "--no-show-signature", "--format=%H %s"], place):
+        if last := ask([*git, "log", "-1", "--no-show-signature", "--format=%H %s"], place):
             found.commit, _, subject = last.strip().partition(" ")
-            top = Path(_ask([*git, "rev-parse", "--show-toplevel"], place).strip())
-            names = _ask([*git, "diff", "--name-only", "--no-relative", "-z", "HEAD"], place)
+            top = Path(ask([*git, "rev-parse", "--show-toplevel"], place).strip())
+            names = ask([*git, "diff", "--name-only", "--no-relative", "-z", "HEAD"], place)
             edited = [top / name for name in names.split("\0") if name]
             edited = [f for f in edited if not f.exists() or f.stat().st_mtime < began]
             found.subject, found.dirty = redact(subject)[:100], bool(edited)
@@ -173,7 +173,7 @@ def examine(
             files += list(filter(is_input, edited))[:_MOST_FILES]
             break
     found.files = digests(files, folder)
-    answer = _ask([*python, "-c", _LIST_PACKAGES], folder, environment) if python else ""
+    answer = ask([*python, "-c", _LIST_PACKAGES], folder, environment) if python else ""
     with suppress(ValueError):
         found.packages = json.loads(answer.strip().rpartition("\n")[2])
     return found

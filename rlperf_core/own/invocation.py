@@ -210,13 +210,13 @@ def started(
     environment: Mapping[str, str],
     directory: Path | None = None,
     echo: Callable[[bytes], object] = len,
+    seconds: float = threading.TIMEOUT_MAX,
 ) -> Iterator[Running]:
     """Start a command that is to be interrupted. Its whole tree is killed after the block."""
-    with (
-        _store() as output,
-        _process(words, environment, directory, output, echo, preexec_fn=_hear_ctrl_c) as running,
-    ):
-        yield running
+    with _store() as output:
+        where = words, environment, directory
+        with _process(*where, output, echo, seconds, preexec_fn=_hear_ctrl_c) as running:
+            yield running
 
 
 @contextmanager

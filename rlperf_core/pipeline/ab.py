@@ -1,36 +1,35 @@
 """`rlperf ab`: two commands by turns, until the answer is clear or the budget is spent."""
 
-import random
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlperf_core import environ
-from rlperf_core.analysis import ab as analysis
+from rlperf_core.analysis.ab import Estimate
 from rlperf_core.analysis.causes import is_contended
 from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import UsageError
 from rlperf_core.hardware.load import LoadWatch
 from rlperf_core.home import Home
 from rlperf_core.own.checkouts import require_own_code
-from rlperf_core.own.invocation import Finished, OutputLost, invoked
-from rlperf_core.own.printed import ANY_RATE, Reader, Take, Unreadable, checked_pattern
-from rlperf_core.own.watching.watch import Watching, watched
+from rlperf_core.own.figures import CommandFailed, Launch, Method, OutOfTime, Printed
+from rlperf_core.own.printed import Take, checked_pattern
+from rlperf_core.own.turns import Duel
+from rlperf_core.own.watching.watch import Watching
 from rlperf_core.pipeline import answering
 from rlperf_core.pipeline.run import Progress
 from rlperf_core.privacy import redact, secrets_in
-from rlperf_core.records.ab import AB, AbResult, Pair
-from rlperf_core.records.explanation import Explanation
+from rlperf_core.records.ab import AB, AbResult, Figure
 from rlperf_core.records.results import BenchmarkResult, Conditions, Curve, Measurement, Point
 from rlperf_core.records.run import Record, RunVerdict
 from rlperf_core.reports.ab import so_far
 
-_LAST_LINES = 12
+Pattern = Annotated[str, AfterValidator(checked_pattern)]
+
+_GRAVEST_FIRST = ("slower", "inconclusive", "faster", "same")
 _VERDICTS: dict[str, RunVerdict] = {"slower": "fail", "inconclusive": "warn"}
 
 
@@ -45,7 +44,10 @@ def _percent(value: object) -> object:
 class Question(Section):
     a: str = Field(pattern=r"\S")
     b: str = Field(pattern=r"\S")
-    pattern: Annotated[str, AfterValidator(checked_pattern)] | None = None
+    pattern: Pattern | None = None
+    more: tuple[Pattern, ...] = ()  # In the direction of the first.
+    lower: tuple[Pattern, ...] = ()
+    higher: tuple[Pattern, ...] = ()
     take: Take = "last"
     lower_is_better: bool | None = None  # None takes a rate, unless its label names a time.
     seconds: Annotated[Duration, Field(gt=0)] | None = Field(None, alias="for")
@@ -53,137 +55,79 @@ class Question(Section):
     margin: Annotated[float, BeforeValidator(_percent), Field(ge=0, lt=100)] = 3
 
     @property
-    def is_timed(self) -> bool:
-        """Whether the figure is the commands' wall time."""
-        return not self.pattern and not self.seconds
+    def method(self) -> Method:
+        plain = [Printed(each, self.lower_is_better) for each in (self.pattern, *self.more) if each]
+        patterns = [*plain, *(Printed(x, True) for x in self.lower)]
+        patterns += [Printed(each, False) for each in self.higher]
+        first = patterns[0].pattern if patterns else None
+        watching = Watching(self.seconds, pattern=first) if self.seconds else None
+        return Method(patterns, self.take, watching)
 
     @property
     def secrets(self) -> list[str]:
         return list(secrets_in([self.a, self.b]))
 
 
-class _OutOfTime(Exception):
-    pass
+def patterns_of(*given: str | Sequence[str]) -> dict[str, Any]:
+    """Return the keys of a Question for its patterns: the plain, the lower and the higher ones."""
+    plain, lower, higher = ([each] if isinstance(each, str) else list(each) for each in given)
+    return {"pattern": next(iter(plain), None), "more": plain[1:], "lower": lower, "higher": higher}
 
 
-class _CommandFailed(Exception):
-    """Its arguments are what happened, and then the command's last lines."""
-
-
-@dataclass(frozen=True)
-class _Turns:
-    question: Question
-    deadline: float
-
-    def pair(self, first: str) -> Pair:
-        figures = {side: self._figure(side) for side in ("ab" if first == "a" else "ba")}
-        return Pair.model_validate({**figures, "first": first})
-
-    def _figure(self, side: str) -> float:
-        words, left = ["sh", "-c", getattr(self.question, side)], self.deadline - time.monotonic()
-        try:
-            with self._run(words, left) as (found, run):
-                if run.was_cut_off:
-                    raise _OutOfTime(side.upper())
-                try:
-                    return self._read(run, found)
-                except Unreadable as error:
-                    raise self._failure(side, error, run.last_lines(_LAST_LINES)) from error
-        except OutputLost as error:
-            raise self._failure(side, error, []) from error
-
-    @contextmanager
-    def _run(self, words: list[str], left: float) -> Iterator[tuple[Explanation | None, Finished]]:
-        asked, environment = self.question, environ.of_the_user()
-        if asked.seconds:
-            how = Watching(asked.seconds, pattern=asked.pattern)
-            with watched(words, environment, None, how) as watch:
-                yield watch
-        else:
-            with invoked(words, environment, None, left) as run:
-                yield None, run
-
-    def _read(self, run: Finished, found: Explanation | None) -> float:
-        asked = self.question
-        if run.code:
-            raise Unreadable(run.failure().message)
-        if found and asked.lower_is_better is None:
-            if not found.steps_per_second:
-                raise Unreadable(f"has no rate, because {found.why_no_rate}")
-            return found.steps_per_second
-        if not asked.pattern:
-            return run.seconds
-        reader = Reader(
-            re.compile(asked.pattern),
-            asked.take,
-            unit="s" if asked.lower_is_better else ANY_RATE,
-            lower_is_better=bool(asked.lower_is_better),
-            rate_is_assumed=asked.lower_is_better is None,
+def _look(duel: Duel, result: AbResult, is_last: bool, is_valid: bool) -> None:
+    """Put what the pairs show into the result. A figure that got worse decides before any other."""
+    figures = [
+        Figure(pattern="", lower_is_better=lower, pairs=duel.pairs(at), **found._asdict())
+        for at, (lower, found) in enumerate(
+            zip(duel.method.directions, duel.estimates(is_last), strict=True)
         )
-        if (figure := reader.figure(run.text())) <= 0:
-            raise Unreadable(f"printed {figure:g}, and a ratio needs figures above 0")
-        return figure
-
-    def _failure(self, side: str, error: Exception, last_lines: list[str]) -> _CommandFailed:
-        secrets = self.question.secrets
-        # Masked as one text, since a secret may span lines.
-        lines = redact("\n".join(last_lines), secrets).splitlines()
-        said = redact(f"Command {side.upper()} {error}.", secrets)
-        return _CommandFailed(f"{said} Its last lines:" if lines else said, *lines)
-
-
-def _take_turns(question: Question, result: AbResult, progress: Progress) -> None:
-    began, leaders = time.monotonic(), analysis.who_goes_first(random.Random())
-    turns = _Turns(question, began + question.budget)
-    progress.started("A and B", "warming up")
-    warm_up = turns.pair(next(leaders))
-    if time.monotonic() - began > question.budget / 10:  # Too dear to throw away.
-        result.pairs.append(warm_up)
-    else:
-        leaders = analysis.who_goes_first(random.Random())
-    taken = 1
-    while len(result.pairs) < analysis.MOST_PAIRS:
-        spent = time.monotonic() - began
-        if spent + spent / taken > question.budget:
-            return
-        progress.started(f"pair {len(result.pairs) + 1}", f"{spent:.0f} of {question.budget:g} s")
-        result.pairs.append(turns.pair(next(leaders)))
-        taken += 1
-        if len(result.pairs) in analysis.LOOKS:
-            found = _look(result, is_last=False)
-            if found.is_clear(result.margin):
-                result.stopped = "clear"
-                return
-            progress.note(so_far(result))
-
-
-def _look(result: AbResult, is_last: bool) -> analysis.Estimate:
-    found = analysis.estimate(result.ratios, is_last)
-    result.ratio, result.low, result.high = found
-    return found
+    ]
+    for figure, printed in zip(figures, duel.method.patterns, strict=False):
+        figure.pattern = printed.pattern
+    for figure in figures if is_valid else ():
+        figure.verdict = Estimate(figure.ratio or 1, figure.low, figure.high).answer(result.margin)
+    first = min(figures, key=lambda each: _GRAVEST_FIRST.index(each.verdict))
+    result.pattern, result.lower_is_better = first.pattern or None, first.lower_is_better
+    result.verdict, result.pairs = first.verdict, first.pairs
+    result.ratio, result.low, result.high = first.ratio, first.low, first.high
+    result.figures = figures if figures[1:] else []
 
 
 def _answer(question: Question, result: AbResult, progress: Progress) -> None:
-    cut_off = ""
+    a, b = (
+        Launch(f"Command {name}", ["sh", "-c", text], environ.of_the_user(), None, question.secrets)
+        for name, text in (("A", question.a), ("B", question.b))
+    )
+    duel, began, cut_off = Duel(a, b, question.method, result.margin), time.monotonic(), ""
+
+    def tell(has_looked: bool) -> None:
+        if has_looked:
+            _look(duel, result, is_last=False, is_valid=False)
+            progress.note(so_far(result))
+        else:
+            spent = f"{time.monotonic() - began:.0f} of {question.budget:g} s"
+            progress.started(f"pair {len(duel.outcomes) + 1}", spent)
+
     try:
-        _take_turns(question, result, progress)
-    except _OutOfTime as side:
-        cut_off = f"; {side} was still running"
+        progress.started("A and B", "warming up")
+        duel.warm_up(began + question.budget)
+        duel.fight(began + question.budget, time.monotonic() - began, tell)
+        result.stopped = "clear" if duel.is_clear else "budget"
+    except OutOfTime as late:
+        cut_off = f"; {'A' if late.name == a.name else 'B'} was still running"
     except KeyboardInterrupt:
         result.stopped = "interrupted"
-    except _CommandFailed as failure:
-        result.short_error, *result.last_lines = failure.args
-        result.stopped, result.error = "error", "\n  ".join(failure.args)
-    if result.stopped == "budget" and not result.pairs:
+    except CommandFailed as failure:
+        result.short_error, result.last_lines = failure.short, failure.last_lines
+        result.stopped, result.error = "error", str(failure)
+    if result.stopped == "budget" and not duel.outcomes:
         result.error = (
             f"The two commands did not finish once within {question.budget:g} s{cut_off}. "
             "Raise --budget, or make them shorter."
         )
-    if result.pairs:
-        found = _look(result, is_last=result.stopped == "budget")
+    if duel.outcomes:
         # Whoever stops it by hand has chosen the moment, so that look proves nothing.
-        if result.stopped in ("clear", "budget"):
-            result.verdict = found.answer(result.margin)
+        _look(duel, result, result.stopped == "budget", result.stopped in ("clear", "budget"))
 
 
 def _contention(seen: Conditions, cpus: int) -> str | None:
@@ -230,13 +174,18 @@ def compare_commands(
             id=record.id,
             a=redact(question.a, question.secrets),
             b=redact(question.b, question.secrets),
-            pattern=question.pattern,
-            lower_is_better=bool(question.lower_is_better) or question.is_timed,
+            pattern=next((each.pattern for each in question.method.patterns), None),
+            lower_is_better=question.method.directions[0],
             watched_seconds=question.seconds,
             margin=question.margin / 100,
         )
         record.settings = {"a": result.a, "b": result.b} | question.model_dump(
-            exclude={"a", "b"}, by_alias=True
+            exclude={
+                "a",
+                "b",
+                *(x for x in ("more", "lower", "higher") if not getattr(question, x)),
+            },
+            by_alias=True,
         )
         progress.note(f"Running A and B by turns, for at most {question.budget:g} s.")
         watch, began = LoadWatch(hardware.cpu.allowed), time.monotonic()

@@ -2,6 +2,8 @@
 
 from typing import Literal, get_args
 
+from pydantic import Field
+
 from rlperf_core.records.base import Model, Shown
 
 EXPLAIN = "explain"  # The profile of its records.
@@ -101,6 +103,9 @@ class Explanation(Shown):
     hours: float | None = None
     price: float | None = None
     cost: float | None = None
+    # Only while `rlperf tune --until-return` watches.
+    mean_return: float | None = Field(None, exclude=True)
+    seconds_to_return: float | None = Field(None, exclude=True)
     counted: Counted | None = None
     split: Split | None = None
     usage: Usage | None = None

@@ -14,13 +14,14 @@ from rlperf_core.records.health import Checkup
 from rlperf_core.records.names import CardName, card_name
 from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
 from rlperf_core.records.results import Cause as Cause
+from rlperf_core.records.searches import BISECT, TUNE, Bisection, Tuning
 
 FORMAT = 1
 IMPORTED = "imported"  # The profile of another tool's results, and the start of their keys.
-ANSWER_PROFILES = (AB, EXPLAIN)  # Those of the records that have an `answer`.
+ANSWER_PROFILES = (AB, EXPLAIN, TUNE, BISECT)  # Those of the records that have an `answer`.
 DIP = "a dip that did not repeat"  # A metric's note.
 
-Answer = AbResult | Explanation
+Answer = AbResult | Explanation | Tuning | Bisection
 Rule = Literal["step", "lasting", "drift"]
 MetricVerdict = Literal["new", "ok", "improved", "warn", "fail"]
 RunVerdict = Literal["pass", "warn", "fail", "error"]
@@ -183,6 +184,8 @@ class Record(Shown):
     decisions: list[Decision] = []
     ab: AbResult | None = None  # Only in a record of `rlperf ab`.
     explanation: Explanation | None = None  # Only in a record of `rlperf explain`.
+    tuning: Tuning | None = None  # Of `rlperf tune`.
+    bisection: Bisection | None = None  # Of `rlperf bisect`.
     flow_run_id: str | None = None
     tracking: Tracking | None = None
     pruned: bool = False  # Its samples, telemetry, logs and rendered reports were dropped.
@@ -196,7 +199,13 @@ class Record(Shown):
     @property
     def answer(self) -> Answer | None:
         """What was found of the user's commands. Such a record says nothing of the machine."""
-        return self.ab or self.explanation
+        return self.ab or self.explanation or self.tuning or self.bisection
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether Ctrl-C ended the work on its answer."""
+        search = self.tuning or self.bisection
+        return search.interrupted if search else bool(self.ab and self.ab.stopped == "interrupted")
 
     @property
     def outcome(self) -> str:

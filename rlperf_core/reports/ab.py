@@ -26,6 +26,10 @@ def _meaning(result: AbResult) -> str:
         return "No difference was found, and with a margin of 0 they cannot be called the same."
     if result.verdict == "inconclusive":
         return "The budget ended before the answer was clear. Raise --budget, or shorten the runs."
+    if result.figures or min(min(pair.a, pair.b) for pair in result.pairs) <= 0:
+        way = "better" if result.verdict == "faster" else "worse"
+        a, b = (quantity(median(getattr(p, side) for p in result.pairs), "") for side in "ab")
+        return f"B is {way} than A in what '{result.pattern}' finds: {b} against {a}."
     return f"B is {abs((result.ratio or 1) - 1):.1%} {result.verdict} than A."
 
 
@@ -35,7 +39,8 @@ def answer_blocks(result: AbResult) -> Iterator[Block]:
         if result.last_lines:
             yield Code("\n".join(result.last_lines))
         return
-    said = " ".join([_meaning(result), *([so_far(result)] if result.ratio else [])])
+    has_a_rate = result.ratio and not result.figures and all(p.a > 0 < p.b for p in result.pairs)
+    said = " ".join([_meaning(result), *([so_far(result)] if has_a_rate else [])])
     yield Paragraph(said, result.verdict.upper(), _TONES[result.verdict])
     if result.contention:
         yield Paragraph(
@@ -54,6 +59,21 @@ def commands_table(result: AbResult) -> Table:
     return Table(("", "Command", "Median", "Lowest", "Highest"), rows, "llrrr")
 
 
+def figures_table(result: AbResult) -> Table:
+    """It is empty unless there are several patterns."""
+    words = {"faster": "better", "slower": "worse"}
+    rows = [
+        (
+            each.pattern,
+            "lower" if each.lower_is_better else "higher",
+            *(quantity(median(getattr(p, side) for p in each.pairs), "") for side in "ab"),
+            words.get(each.verdict, each.verdict),
+        )
+        for each in result.figures
+    ]
+    return Table(("Pattern", "Better if", "A's median", "B's median", "B is"), rows, "llrrl")
+
+
 def pairs_chart(result: AbResult) -> Chart:
     numbers = range(1, len(result.pairs) + 1)
     lines = [Line(s.upper(), numbers, [getattr(pair, s) for pair in result.pairs]) for s in "ab"]
@@ -64,6 +84,7 @@ def pairs_chart(result: AbResult) -> Chart:
 def ab_report(result: AbResult) -> Iterator[Block]:
     yield from answer_blocks(result)
     yield commands_table(result)
+    yield figures_table(result)
     if result.ratio:
         numbers = range(1, len(result.pairs) + 1)
         lines = [

@@ -7,7 +7,8 @@ from rlperf_core.document import Block, Chart
 from rlperf_core.records.ab import AbResult
 from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.run import Answer
-from rlperf_core.reports import ab, explanation
+from rlperf_core.records.searches import Bisection, Tuning
+from rlperf_core.reports import ab, explanation, searches
 
 
 class Reports(NamedTuple):
@@ -21,10 +22,19 @@ _BY_KIND: dict[type[Answer], Reports] = {
     AbResult: Reports(
         ab.answer_blocks,
         ab.ab_report,
-        tables=lambda result: [ab.commands_table(result)],
+        tables=lambda result: [ab.commands_table(result), ab.figures_table(result)],
         charts=lambda result: {"pairs.svg": ab.pairs_chart(result)},
     ),
     Explanation: Reports(explanation.answer_blocks, explanation.report),
+    Tuning: Reports(
+        searches.tuning_verdict,
+        searches.tuning_report,
+        searches.tuning_tables,
+        searches.tuning_charts,
+    ),
+    Bisection: Reports(
+        searches.bisection_verdict, searches.bisection_report, searches.bisection_tables
+    ),
 }
 
 

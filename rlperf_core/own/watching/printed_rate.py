@@ -11,12 +11,20 @@ _LONGEST_LINE = 100_000
 _COUNTS = re.compile(r"(?i)step|frame|sample|transition")
 
 
+def _words_of(pattern: str) -> str:
+    return re.sub(r"\\.", " ", pattern)
+
+
+def finds_a_count(pattern: str) -> bool:
+    return not kind_named(_words_of(pattern)) and bool(_COUNTS.search(_words_of(pattern)))
+
+
 class PrintedRate:
     """The pattern finds a rate, or a count of steps that only ever rises."""
 
     def __init__(self, pattern: re.Pattern[str]) -> None:
         self._reader = Reader(pattern, unit="steps/s")
-        self._rest = b""
+        self.pattern, self._rest = pattern.pattern, b""
         self._problem = Unreadable(f"printed nothing that matches '{pattern.pattern}'")
         self.figures: list[tuple[float, float]] = []  # Each with the time at which it came.
 
@@ -32,11 +40,10 @@ class PrintedRate:
     def rate(self, since: float) -> float:
         if not self.figures:
             raise self._problem
-        words = re.sub(r"\\.", " ", self._reader.pattern.pattern)
         values = [value for _, value in self.figures]
-        if (kind := kind_named(words)) == "time":
+        if kind_named(_words_of(self.pattern)) == "time":
             raise Unreadable("prints a time where the pattern looks, and no rate")
-        if not kind and _COUNTS.search(words) and all(a <= b for a, b in pairwise(values)):
+        if finds_a_count(self.pattern) and all(a <= b for a, b in pairwise(values)):
             late = [figure for figure in self.figures if figure[0] >= since]
             if len(late) < 2 or late[0][1] == late[-1][1]:
                 raise Unreadable("printed its count of steps less than twice. Watch it for longer")

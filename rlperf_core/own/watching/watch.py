@@ -1,5 +1,6 @@
 """Letting a job's start-up pass, and then watching it for whole iterations."""
 
+import math
 import os
 import re
 import tempfile
@@ -16,6 +17,7 @@ from rlperf_core.own.invocation import Finished, Running, started
 from rlperf_core.own.watching.counters import Counters, Reading, total
 from rlperf_core.own.watching.printed_rate import PrintedRate
 from rlperf_core.own.watching.rates import Moment, Window, take_counted_rate, take_printed_rate
+from rlperf_core.own.watching.returns import Returns
 from rlperf_core.own.watching.source import Sources
 from rlperf_core.own.watching.split import ASYNCHRONOUS, CannotTell, split_of
 from rlperf_core.own.watching.stacks import Samples, sampling
@@ -39,6 +41,11 @@ class Watching:
     pattern: str | None = None
     hardware: Hardware | None = None  # Without it, steps are only counted.
     then: Callable[[Explanation], object] = lambda found: None  # While the job is still running.
+    longest: float = math.inf  # Then the job is cut off.
+    until_return: float | None = None  # Watch until the mean return is this, however long it takes.
+    # Copies that run together wait for each other, and go on training while they do.
+    may_begin: Callable[[], bool] = lambda: True
+    may_end: Callable[[], bool] = lambda: True
 
 
 class _Watch:
@@ -72,6 +79,20 @@ class _Watch:
             elif now - max(began, first_step or 0, self._counters.last_import) > patience:
                 break
         self.found.start_up_seconds = round(time.monotonic() - began, 2)
+
+    def wait_until(self, is_time: Callable[[], bool]) -> None:
+        while not is_time() and not self._job.is_over:
+            self._poll()
+
+    def wait_for_the_return(self, wanted: float, returns: Returns) -> None:
+        began, was_over = time.monotonic(), False
+        while not was_over and self.found.seconds_to_return is None:
+            was_over = self._job.is_over
+            self._poll()
+            mean = returns.printed(self._printed) if self._printed else returns.of_episodes()
+            self.found.mean_return = mean
+            if mean is not None and mean >= wanted:
+                self.found.seconds_to_return = round(time.monotonic() - began, 3)
 
     def watch(self, sources: Sources, others: set[int]) -> None:
         before, found = self._counters.read(), self.found
@@ -170,13 +191,21 @@ def watched(
         counters = stack.enter_context(closing(Counters(folder)))
         # Python holds its output back from a pipe, and would print the rate too late.
         unbuffered = {"PYTHONUNBUFFERED": "1"} if how.pattern else {}
-        given = counters.environment({**environment, **unbuffered})
+        returns = Returns(Path(name, "returns"))
+        asked = {} if how.until_return is None or how.pattern else returns.variables
+        given = counters.environment({**environment, **unbuffered, **asked})
         others = on_the_cards(how.hardware) if how.hardware else set()
-        job = stack.enter_context(started(words, given, directory, echo))
+        job = stack.enter_context(started(words, given, directory, echo, how.longest))
         watch = _Watch(job, counters, how, Path(name))
         try:
-            watch.let_start_up_pass()
-            watch.watch(Sources(_folder_of(job.pid) or (directory or Path()).absolute()), others)
+            if how.until_return is not None:
+                watch.wait_for_the_return(how.until_return, returns)
+            else:
+                watch.let_start_up_pass()
+                watch.wait_until(how.may_begin)
+                its_folder = _folder_of(job.pid) or (directory or Path()).absolute()
+                watch.watch(Sources(its_folder), others)
+                watch.wait_until(how.may_end)
             how.then(watch.found)
         finally:
             finished = job.interrupt(_GRACE_SECONDS)

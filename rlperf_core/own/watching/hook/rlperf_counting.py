@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER, WATCHER, SHARED = "RLPERF_COUNTERS", "RLPERF_WATCHER", "shared"
+RETURNS = "RLPERF_RETURNS"  # If set, a file to which each episode's return is added as a line.
 # A thread's file has these doubles, and from NAME_AT the name of its environment.
 STEPS, CALLS, SECONDS, EVALUATED, OVERLAPPED, BATCH, UPDATES, ITERATIONS = range(8)
 # The file that all threads of the job share has these.
-LAST_IMPORT, HAS_OPTIMISER, IS_UPDATING, HAS_STEPPED = range(4)
+LAST_IMPORT, HAS_OPTIMISER, IS_UPDATING, HAS_STEPPED, HAS_A_BATCH = range(5)
 NAME_AT, SIZE = 64, 192
 EVALUATES = ("eval", "evaluate", "evaluation", "test", "validate")  # Words in a function's name.
 
@@ -66,6 +67,9 @@ class _Environment:
         self.kind, self.name = type(env), _name_of(layers[-1])
         self.size, self.is_batch, self.spends_a_step_on_reset = 1, False, False
         self.resetting, self.may_evaluate = 0, False
+        self.so_far: Any = 0.0  # The returns of the episodes that are going on.
+        names = " ".join(type(layer).__name__ for layer in layers)
+        self.alters_rewards = "Reward" in names or "VecNormalize" in names
         for layer in layers:
             if hasattr(type(layer), "async_reset") and hasattr(type(layer), "_recv"):  # EnvPool.
                 self.size, self.is_batch = layer.config["batch_size"], True
@@ -86,7 +90,24 @@ class _Environment:
             self.resetting = ended.tobytes().count(1)
         return steps
 
+    def returns_in(self, result: Any) -> list[float]:
+        """Of the episodes that a step ended. A monitor's figure comes before any scaling."""
+        infos = result[-1]
+        if isinstance(infos, (list, tuple)):  # As in Stable-Baselines3.
+            found = [each["episode"]["r"] for each in infos if "episode" in each]
+        else:
+            infos = infos.get("final_info", infos)
+            found = [infos["episode"]["r"]] if "episode" in infos else []
+            found = list(found[0][infos["_episode"]]) if "_episode" in infos else found
+        ended = result[2] | result[3] if len(result) == 5 else result[2]
+        totals = self.so_far + result[1]
+        self.so_far = totals * (1 - ended)
+        if not found and not self.alters_rewards:
+            found = list(totals[ended]) if self.is_batch else [totals] * bool(ended)
+        return [float(each) for each in found]
 
+
+_returns_file = os.environ.get(RETURNS, "")
 _thread, _shared = _Thread(), _mapped(SHARED).cast("d")
 _opened: list[str] = []
 _environments: dict[int, _Environment] = {}
@@ -154,6 +175,15 @@ def _count(env: Any, result: Any, seconds: float) -> None:
     _shared[HAS_STEPPED] = 1
     if _shared[IS_UPDATING]:
         counts[OVERLAPPED] += 1
+    if _returns_file and not _is_a_worker(known) and (returns := known.returns_in(result)):
+        with open(_returns_file, "a") as file:  # noqa: PTH123
+            file.write("".join(f"{each}\n" for each in returns))
+
+
+def _is_a_worker(known: _Environment) -> bool:
+    """Whether the steps are those of one environment, in a job that also has a batch of them."""
+    _shared[HAS_A_BATCH] = max(_shared[HAS_A_BATCH], known.is_batch)
+    return bool(_shared[HAS_A_BATCH]) and not known.is_batch
 
 
 class _Call:
@@ -195,7 +225,7 @@ class _Reset(_Call):
                 # Only now is it known to be outermost. Its inner layers stay as fast as they were.
                 _wrap(type(env), "step", _Step)
                 known = _known(env)
-                known.resetting, known.may_evaluate = 0, _is_evaluating()
+                known.resetting, known.so_far, known.may_evaluate = 0, 0.0, _is_evaluating()
                 if _thread.counts and not known.may_evaluate:
                     _thread.counts[SECONDS] += perf_counter() - start
 

@@ -207,6 +207,7 @@ def main() -> None:
     parser.add_argument("--cleanrl", type=lambda text: Path(text).absolute())
     parser.add_argument("--for", dest="seconds", type=float, default=30)
     options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
     path = filter(None, (TRAININGS, options.cleanrl, os.environ.get("PYTHONPATH")))
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, path))
     with tempfile.TemporaryDirectory() as folder:

@@ -54,7 +54,7 @@ def short(step: int) -> str:
 
 
 def dots(_step: int) -> str:
-    return "." * 1000
+    return "." * 999 + "x"
 
 
 LOGS: dict[str, tuple[Callable[[int], str], int]] = {

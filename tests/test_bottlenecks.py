@@ -3,6 +3,7 @@
 import pytest
 
 from rlperf_core.analysis.bottlenecks import bottlenecks
+from rlperf_core.own.watching.usage import least_of_a_busy_thread
 from rlperf_core.records.explanation import PHASES, CardLoad, Counted, Explanation, Usage
 
 
@@ -51,3 +52,8 @@ HOT = CardLoad(gpu=0, load=0.9, faults=["gpu0 has too much heat."], remedy="Chec
 def test_a_limit_comes_with_its_bound_and_what_to_try(found, kind, gain, action):
     assert (found.kind, found.gain) == (kind, gain)
     assert action in found.action
+
+
+@pytest.mark.parametrize(("times", "busy"), [([5, *[0.08] * 63], 64), ([9, *[0.01] * 63], 1)])
+def test_a_large_pool_is_busy_if_it_does_much_of_the_work(times, busy):
+    assert sum(each >= least_of_a_busy_thread(times) for each in times) == busy

@@ -147,6 +147,7 @@ def test_an_edit_that_slows_training_is_named_with_its_commit_and_function(machi
     said = machine("measure", code=1).stdout
     assert f'train.py was edited and commit {good} ("Train") → {slow} ("Add augmentation")' in said
     assert f"`git diff {good}`" in said
+    assert f"`rlperf bisect {good} {slow} --pattern 'speed (\\d+)' -- {command}`" in said
     assert "No hardware or software changed" not in said
     assert "time grew: augment (train.py) from 0% to" in said or "py-spy took no samples" in said
 

@@ -219,7 +219,9 @@ def workload_changed(case: Case) -> Iterator[Suspicion]:
         how += ["--lower-is-better"] if result.parameters.get("lower_is_better") else []
         variables = [f"{k}={v}" for k, v in (result.parameters.get("env") or {}).items()]
         words = [then[:10], now[:10], *how, "--", *(variables and ["env", *variables]), *command]
-        look += f"`rlperf bisect {shlex.join(words)}` finds the commit. "
+        folder = result.parameters.get("directory", ".")
+        where = "" if folder == "." else f", in {folder}"
+        look += f"`rlperf bisect {shlex.join(words)}` finds the commit{where}. "
     action = f"{look}Undo what slowed {result.name}, or keep it with `rlperf baseline accept`."
     strength = 0.8 if any(change.is_file for change in changes) else 0.6
     yield Suspicion(strength, "workload_change", "a change in the workload", evidence, action)

@@ -102,7 +102,9 @@ class Reader:
                     "plainly, or if it is several numbers, put the others in the pattern too"
                 )
         if len(numbers) != 1:
-            return Unreadable(f"printed '{captured}' where the pattern's group expects a number")
+            return Unreadable(
+                f"printed '{captured[:60]}' where the pattern's group expects a number"
+            )
         [number] = numbers
         if self._is_spelt_out(line, number.span(), span) and (own := NUMBER.search(captured)):
             return self._doubt_of_a_rate(line, numbers) or value_of(own)

@@ -72,6 +72,11 @@ def _clues_in_tree(nodes: Iterable[tuple[Any, Any]]) -> Iterator[Clue]:
                 yield tuple(text for way in ways for text in way)
 
 
+def _shapes(text: str) -> list[bytes]:
+    """Its lines, with one digit for all."""
+    return io.BytesIO(text.encode().translate(_SAME_DIGITS)).readlines()
+
+
 class Passage:
     """Whole lines of output."""
 
@@ -125,6 +130,9 @@ class Sieve:
 
     def passed(self, passage: Passage, start: int = 0, end: int | None = None) -> Iterator[int]:
         """Yield the numbers of the lines that pass, the last first."""
+        is_blind = not self._clues and not self._digits_matter  # Every line would be a candidate.
+        if is_blind and not any(map(self._may_fit, set(_shapes(passage.text)))):
+            return
         found: set[int] = set()
         for form in self.forms_with_clues(passage):
             found.update(self._with_clues(form.lines, range(len(form.lines))[start:end]))
@@ -134,10 +142,12 @@ class Sieve:
             return
         lines = passage.lines
         text = "".join([lines[number] for number in reversed(numbers)])
-        shapes = io.BytesIO(text.encode().translate(_SAME_DIGITS)).readlines()
-        for number, shape in zip(numbers, reversed(shapes), strict=True):
-            if len(shape) > _LONGEST_SHAPE or self._fits(shape):
+        for number, shape in zip(numbers, reversed(_shapes(text)), strict=True):
+            if self._may_fit(shape):
                 yield number
+
+    def _may_fit(self, shape: bytes) -> bool:
+        return len(shape) > _LONGEST_SHAPE or self._fits(shape)
 
     def _with_clues(self, lines: Sequence[str], numbers: Iterable[int]) -> Iterable[int]:
         for clue in self._clues:

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
@@ -17,6 +18,7 @@ from rlperf_core.records.hardware import Hardware
 
 _LOOK_SECONDS = 0.5
 # A thread that ran for less of the busiest one's time is a helper. Sampling wakes those, too.
+_MOST_WORK = 0.85
 _BUSY = 0.15
 
 
@@ -56,6 +58,17 @@ def on_the_cards(hardware: Hardware) -> set[int]:
         with nvml_handle(gpu.index) as handle:
             found.update(() if handle is None else gpu_jobs.processes(handle))
     return found
+
+
+def least_of_a_busy_thread(times: list[float]) -> float:
+    """Each of a large pool's threads runs little beside the main one, though together they do."""
+    times = sorted(times, reverse=True)
+    needed = (
+        ran
+        for ran, so_far in zip(times, accumulate(times), strict=True)
+        if so_far >= _MOST_WORK * sum(times)
+    )
+    return min(_BUSY * max(times, default=0), next(needed, 0))
 
 
 class UsageWatch:
@@ -111,7 +124,7 @@ class UsageWatch:
         self.look(is_last=True)
         seconds = max(self._machine.at - self._began.at, 1e-3)
         used = {t: _since(self._first.get(t), times) for t, times in self._last.items()}
-        least = _BUSY * max((ran for ran, _ in used.values()), default=0)
+        least = least_of_a_busy_thread([ran for ran, _ in used.values()])
         busy = {thread: waited for thread, (ran, waited) in used.items() if ran >= least}
         running, waiting = sum(ran for ran, _ in used.values()), sum(busy.values())
         in_process = Counter(thread.parent for thread in busy)

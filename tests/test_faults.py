@@ -211,6 +211,7 @@ def test_a_read_only_home_refuses_a_run_and_can_still_be_read(machine, small_dis
     assert len(machine.json("history", "probe.work")["runs"]) == 1
 
 
+@pytest.mark.fresh  # A warm interpreter has the host's /dev/shm.
 @pytest.mark.parametrize(("size", "code"), [("2m", 0), ("64k", 3)])
 def test_a_small_dev_shm_is_enough_and_a_full_one_is_named(size, code, machine):
     shrink = f'mount -t tmpfs -o size={size} test /dev/shm && exec "$@"'

@@ -254,12 +254,12 @@ def tune(
     from rlperf_core.config.validation import validated
     from rlperf_core.pipeline.tune import Wish, tune_command
 
-    varied = [
-        f"{name}=" + ",".join(str(value).replace(",", r"\,") for value in values)
-        if not isinstance(values, str)
-        else f"{name}={values}"
+    varied = {
+        name: str(values).split(",")
+        if isinstance(values, str | int | float)
+        else list(map(str, values))
         for name, values in (vary or {}).items()
-    ]
+    }
     what = {"command": _words(command), "vary": varied, "copies": copies}
     how = {"for": watch, "pattern": pattern, "lower_is_better": lower_is_better, "budget": budget}
     wish = validated(Wish, {**what, **how, "until_return": until_return})

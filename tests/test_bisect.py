@@ -1,6 +1,7 @@
 """`rlperf bisect`, in real repositories whose script prints a known rate."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -88,6 +89,36 @@ def test_each_commit_imports_its_own_package(repository):
     repository.machine.env["PYTHONPATH"] = str(repository.folder / "src")
     command = [sys.executable, "-Sc", "import agent; print('SPS:', agent.RATE)"]
     assert repository.bisect(commits[0], command=command)["commit"] == commits[2]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sh built",
+        "sh untracked.sh",
+        "sh -c 'sh {top}/train.sh'",
+        "env S={top}/train.sh sh -c '. $S'",
+    ],
+)
+def test_no_way_of_naming_a_file_leads_back_to_the_users_checkout(command, repository):
+    commits, top = repository.with_rates(100, 100, 70, 70), repository.folder
+    (top / "built").write_text("echo SPS: 70")
+    (top / "untracked.sh").write_text('cd "$(dirname "$0")" && sh train.sh')
+    words = shlex.split(command.format(top=top))
+    found = repository.bisect(commits[0], "--prepare", "cp train.sh built", command=words)
+    assert found["commit"] == commits[2]
+
+
+def test_a_branch_from_before_a_gain_is_not_taken_for_the_loss(repository):
+    repository.with_rates(60)
+    repository.git("checkout", "-qb", "side")
+    for number in range(5):
+        repository.commit(str(number), "notes")
+    repository.git("checkout", "-q", "main")
+    [good] = repository.with_rates(100)
+    repository.git("merge", "-q", "--no-edit", "side")
+    slow = repository.with_rates(100, 70, 70)[1]
+    assert repository.bisect(good)["commit"] == slow
 
 
 def test_commits_in_the_wrong_order_are_refused(repository):

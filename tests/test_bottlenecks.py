@@ -2,9 +2,9 @@
 
 import pytest
 
-from rlperf_core.analysis.bottlenecks import bottlenecks
+from rlperf_core.analysis.bottlenecks import bottlenecks, grown_phases
 from rlperf_core.own.watching.usage import least_of_a_busy_thread
-from rlperf_core.records.explanation import PHASES, CardLoad, Counted, Explanation, Usage
+from rlperf_core.records.explanation import PHASES, CardLoad, Counted, Explanation, Split, Usage
 
 
 def first(shares, usage=(), **counts):
@@ -57,3 +57,14 @@ def test_a_limit_comes_with_its_bound_and_what_to_try(found, kind, gain, action)
 @pytest.mark.parametrize(("times", "busy"), [([5, *[0.08] * 63], 64), ([9, *[0.01] * 63], 1)])
 def test_a_large_pool_is_busy_if_it_does_much_of_the_work(times, busy):
     assert sum(each >= least_of_a_busy_thread(times) for each in times) == busy
+
+
+def test_a_phase_that_is_nearly_all_of_the_time_is_named_when_it_grows():
+    def split(environment):
+        shares = {"environment": environment, "other": 1 - environment}
+        return Split(phases=dict.fromkeys(PHASES, 0) | shares, samples=100)
+
+    assert "is environment, from 1.94 ms to 3.94 ms" in grown_phases(
+        split(0.97), 500, split(0.985), 250
+    )
+    assert "slowed alike" in grown_phases(split(0.5), 500, split(0.5), 250)

@@ -36,17 +36,22 @@ while True:
 
 def test_a_value_stays_one_word_and_a_name_with_no_place_is_a_variable():
     awkward = "a b;$(touch x)"
-    for words in (["echo", "{text}"], ["sh", "-c", "echo {text}"]):
+    codes = (
+        "printf '%s\\n' {text}",
+        ": \"it's\"; printf '%s\\n' '{text}'",
+        'printf "%s\\n" "{text}" #${LEVEL}',
+    )
+    for words in (["echo", "{text}"], *(["env", "A=1", "sh", "-c", code] for code in codes)):
         space = Space.given([f"text={awkward},c", "LEVEL=1,2"], words)
         assert space.launch(space.all[0], {}).environment == {"LEVEL": "1"}
         pasted = " ".join(space.to_paste(space.all[0]))
         assert subprocess.check_output(["sh", "-c", pasted], text=True) == f"{awkward}\n"
 
 
-@pytest.mark.parametrize("varied", [["envs"], ["a b=1,2"], ["n=1,2", "n=3"]])
+@pytest.mark.parametrize("varied", [["envs"], ["a b=1,2"], ["n=1,2", "n=3"], {"n": []}, ["m=1,2"]])
 def test_a_bad_vary_is_refused(varied):
     with pytest.raises(UsageError, match="--vary"):
-        Space.given(varied, ["true"])
+        Space.given(varied, ["true", "--envs={n}"])
 
 
 def test_more_copies_are_advised_only_while_they_add_to_the_total():
@@ -68,6 +73,21 @@ def test_the_best_setting_wins_and_a_crash_is_listed(machine):
     assert subprocess.check_output(["sh", "-c", found["paste"]], text=True) == "SPS: 800\n"
     assert "<svg" in (machine.records.folder(found["id"]) / "candidates.svg").read_text()
     assert "tuned" in machine("runs").stdout
+
+
+@pytest.mark.slow
+def test_a_hang_is_listed_once_and_the_rest_go_on(machine):
+    script = "[ {n} = 2 ] && sleep 60; echo SPS: {n}00"
+    varied = ["--vary", "n=1,2,3", "--vary", "LEVEL=1,2", "--budget", "9s"]
+    found = machine.json(*TUNE, *varied, "--", "sh", "-c", script)
+    hung = [each["state"] for each in found["candidates"] if each["values"]["n"] == "2"]
+    assert (hung, found["best"]["n"]) == (["failed", "not tried"], "3")
+
+
+@pytest.mark.parametrize("command", [["tune"], ["bisect", "a", "b"], ["explain"]])
+def test_a_second_pattern_is_refused_where_one_figure_counts(command, machine):
+    patterns = ["--pattern", "a(.)", "--pattern", "b(.)"]
+    assert "one --pattern" in machine(*command, *patterns, "true", code=2).stderr
 
 
 @pytest.mark.slow

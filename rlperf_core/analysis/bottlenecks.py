@@ -161,10 +161,9 @@ def grown_phases(before: Split, then: float, after: Split, now: float) -> str:
     """Say which phases take longer for each step. `then` and `now` are the two rates."""
     times = {p: (before.phases[p] / then, after.phases[p] / now) for p in PHASES}
     growth: Mapping[Phase, float] = {p: (new - old) * then for p, (old, new) in times.items()}
-    # What all phases lost alike is no phase's doing.
-    grown = [
-        p for p in PHASES if growth[p] >= _GROWTH and after.phases[p] - before.phases[p] > 0.04
-    ]
+    # What all phases lost alike is no phase's doing, unless one phase is nearly all of the time.
+    stands_out = [p for p in PHASES if after.phases[p] > min(before.phases[p] + 0.04, 0.9)]
+    grown = [p for p in stands_out if growth[p] >= _GROWTH]
     if not grown:
         return "no phase's share grew, so all of it slowed alike"
     said = []

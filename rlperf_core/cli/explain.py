@@ -22,7 +22,7 @@ def explain(
         str | None, Option(metavar="TIME", help="The longest wait for the first update.")
     ] = None,
     pattern: Annotated[
-        str | None,
+        list[str] | None,
         Option(metavar="REGEX", help="The rate that it prints, where steps cannot be counted."),
     ] = None,
     steps: Annotated[
@@ -44,7 +44,7 @@ def explain(
     from rlperf_core.pipeline.explain import Job, explain_job
     from rlperf_core.reports.terminal import TerminalProgress
 
-    how = {"for": seconds, "start_up": start_up, "pattern": pattern, "steps": steps}
+    how = {"for": seconds, "start_up": start_up, "pattern": o.only_pattern(pattern), "steps": steps}
     job = validated(Job, {"command": command or (), "pid": pid, **how})
     settings = load_settings(config, machine=machine, reason=reason, price=price)
     place = Home.locate(home)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from rlperf_core.cli.output import writable
+from rlperf_core.errors import UsageError
 
 
 def _output(flag: str, what: str) -> Any:
@@ -71,3 +72,9 @@ Direction = Annotated[
         show_default=False,
     ),
 ]
+
+
+def only_pattern(given: list[str] | None) -> str | None:
+    if given and len(given) > 1:
+        raise UsageError("Give one --pattern. Only `rlperf ab` judges several figures.")
+    return given[0] if given else None

@@ -12,7 +12,7 @@ from rlperf_core.home import Home
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="Your training.")]
 For = Annotated[str, Option("--for", metavar="TIME", help="How long each run's steps are counted.")]
 Pattern = Annotated[
-    str | None, Option(metavar="REGEX", help="Take the figure in this pattern's group.")
+    list[str] | None, Option(metavar="REGEX", help="Take the figure in this pattern's group.")
 ]
 Budget = Annotated[str, Option(metavar="TIME", help="The longest that it may take in all.")]
 
@@ -46,7 +46,12 @@ def tune(
     from rlperf_core.pipeline.tune import Wish, tune_command
     from rlperf_core.reports.terminal import TerminalProgress
 
-    how = {"for": seconds, "pattern": pattern, "lower_is_better": lower_is_better, "budget": budget}
+    how = {
+        "for": seconds,
+        "pattern": o.only_pattern(pattern),
+        "lower_is_better": lower_is_better,
+        "budget": budget,
+    }
     what = {"command": command, "vary": vary or (), "copies": copies, "until_return": until_return}
     wish, place = validated(Wish, what | how), Home.locate(home)
     settings = load_settings(config, machine=machine, reason=reason)
@@ -79,7 +84,12 @@ def bisect(
     from rlperf_core.pipeline.bisect import Hunt, bisect_commits
     from rlperf_core.reports.terminal import TerminalProgress
 
-    how = {"for": seconds, "pattern": pattern, "lower_is_better": lower_is_better, "budget": budget}
+    how = {
+        "for": seconds,
+        "pattern": o.only_pattern(pattern),
+        "lower_is_better": lower_is_better,
+        "budget": budget,
+    }
     what = {"command": command, "good": good, "bad": bad, "prepare": prepare}
     hunt, place = validated(Hunt, what | how), Home.locate(home)
     settings = load_settings(config, machine=machine, reason=reason)

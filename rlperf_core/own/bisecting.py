@@ -114,7 +114,9 @@ class Bisector:
         self._tell(f"{commit[:10]}, among {len(self._result.suspects)} commits")
         pairs: list[Pair] = []
         try:
-            launch, good = self._trees.launch(commit), self._trees.launch(self._result.good)
+            # A branch that began before the good commit lacks its gains, so it meets its own start.
+            base = self._repository.base(self._result.good, commit)
+            launch, good = self._trees.launch(commit), self._trees.launch(base)
             while found.state == "unclear" and len(pairs) < _MOST_PAIRS:
                 if pairs and time.monotonic() + self._pair_seconds > self._deadline:
                     break
@@ -151,6 +153,8 @@ class Bisector:
         duel, found = self._duel(parents[0], commit, self._deadline) if parents else (None, None)
         if not duel or not found or found.answer(duel.margin) != "slower":
             result.suspects = everything  # One wrong turn would have led the search astray.
+            if duel and found and found.answer(duel.margin) != "inconclusive":
+                result.why = "the last one that is left is no slower than its parent"
         elif -math.log(found.ratio) < _MOST_OF_THE_LOSS * self._loss:
             result.suspects, result.why = self._spread(), "the loss is spread over several commits"
             result.notes.append(f"{commit[:10]} alone loses {1 - found.ratio:.0%} of the rate.")

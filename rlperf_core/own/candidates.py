@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import PurePath
 
 from rlperf_core.errors import UsageError
 from rlperf_core.harness.supervisor import THREAD_VARIABLES
@@ -17,10 +18,36 @@ Values = dict[str, str]
 AS_IT_IS = "as it is"
 MOST_CANDIDATES = 1000
 _NAME = r"[A-Za-z_]\w*"
+_PLACE = re.compile(rf"(?<!\$)\{{({_NAME})\}}")  # A shell's ${NAME} is none.
+_SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 
 
-def _with_values(word: str, values: Values) -> str:
-    return re.sub(rf"\{{({_NAME})\}}", lambda found: values.get(found[1], found[0]), word)
+def _with_values(word: str, values: Values, is_shell_code: bool) -> str:
+    def filled(place: re.Match[str]) -> str:
+        if place[1] not in values:
+            return place[0]
+        if not is_shell_code:
+            return values[place[1]]
+        # A shell would split or run the value. Quotes that are open pause for the value's own.
+        unclosed = re.sub(
+            r"""\\.|'[^']*'|"(\\.|[^"\\])*"|(['"]).*""", r"\2", word[: place.start()], flags=re.S
+        )
+        quote = unclosed[-1] if unclosed.endswith(("'", '"')) else ""
+        return f"{quote}{shlex.quote(values[place[1]])}{quote}"
+
+    return _PLACE.sub(filled, word)
+
+
+def _parsed(varied: Sequence[str]) -> dict[str, list[str]]:
+    choices: dict[str, list[str]] = {}
+    for each in varied:
+        name, has_values, values = each.partition("=")
+        if not has_values:
+            raise UsageError(f"--vary takes NAME=a,b, as in --vary envs=4,16, not '{each}'.")
+        if name in choices:
+            raise UsageError(f"--vary has {name} twice. Give all its values at once.")
+        choices[name] = [value.replace(r"\,", ",") for value in re.split(r"(?<!\\),", values)]
+    return choices
 
 
 @dataclass(frozen=True)
@@ -32,16 +59,21 @@ class Space:
     machine: Hardware | None = None  # If the names are rlperf's own.
 
     @classmethod
-    def given(cls, varied: Sequence[str], words: Sequence[str]) -> "Space":
-        choices: dict[str, list[str]] = {}
-        for each in varied:
-            name, _, values = each.partition("=")
-            if not re.fullmatch(_NAME, name) or "=" not in each:
-                raise UsageError(f"--vary takes NAME=a,b, as in --vary envs=4,16, not '{each}'.")
-            if name in choices:
-                raise UsageError(f"--vary has {name} twice. Give all its values at once.")
-            split = (value.replace(r"\,", ",") for value in re.split(r"(?<!\\),", values))
-            choices[name] = list(dict.fromkeys(split))
+    def given(
+        cls, varied: Sequence[str] | Mapping[str, Sequence[str]], words: Sequence[str]
+    ) -> "Space":
+        asked = varied if isinstance(varied, Mapping) else _parsed(varied)
+        choices = {name: list(dict.fromkeys(values)) for name, values in asked.items()}
+        for name, values in choices.items():
+            if not re.fullmatch(_NAME, name) or not values:
+                raise UsageError(
+                    f"--vary needs a name of letters, digits and _ with its values, not '{name}'."
+                )
+        for word in words:
+            if (left := re.fullmatch(rf"(-[\w-]*=)?\{{({_NAME})\}}", word)) and left[
+                2
+            ] not in choices:
+                raise UsageError(f"The command has {{{left[2]}}}, but --vary gives it no values.")
         if (size := math.prod(map(len, choices.values()))) > MOST_CANDIDATES:
             raise UsageError(f"--vary gives {size:,} candidates; the limit is {MOST_CANDIDATES:,}.")
         return cls(choices, words)
@@ -68,13 +100,12 @@ class Space:
         """Return the command's words, and the variables to set."""
         if self.machine:
             return self._of_the_machine(values, self.machine)
-        placed = {name for name in values if any(f"{{{name}}}" in word for word in self.words)}
+        placed = {name for word in self.words for name in _PLACE.findall(word)}
         words = []
-        for before, word in zip(["", *self.words], self.words, strict=False):
-            # In a shell's own code, a value would else be split or run.
-            is_shell = re.fullmatch(r"-\w*c", before) and self.words[0].endswith("sh")
-            texts = {name: shlex.quote(x) if is_shell else x for name, x in values.items()}
-            words.append(_with_values(word, texts))
+        for at, word in enumerate(self.words):
+            has_shell = not _SHELLS.isdisjoint(PurePath(each).name for each in self.words[:at])
+            is_code = has_shell and bool(re.fullmatch(r"-\w*c", self.words[at - 1]))
+            words.append(_with_values(word, values, is_code))
         return words, {name: value for name, value in values.items() if name not in placed}
 
     def _of_the_machine(self, values: Values, hardware: Hardware) -> tuple[list[str], Values]:

@@ -5,6 +5,7 @@ Their own checkout, index and branches are only ever read.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.own import inputs
 from rlperf_core.own.figures import Launch, Method
 
+_LARGEST_SCRIPT = 5_000_000  # Bytes.
 _EDITABLE = """import importlib.metadata as m
 for each in m.distributions(): print((each.read_text("direct_url.json") or "").replace("\\n", ""))
 """
@@ -60,6 +62,12 @@ class Repository:
         """Return the same, with the one that halves them best first."""
         lines = _git(self.top, "rev-list", "--bisect-all", bad, "--not", *good).splitlines()
         return [line.split()[0] for line in lines]
+
+    def base(self, one: str, other: str) -> str:
+        """Return their newest common ancestor, or the first if they have none."""
+        with suppress(RlperfError):
+            return _git(self.top, "merge-base", one, other)
+        return one
 
     def parents(self, commit: str) -> list[str]:
         return _git(self.top, "rev-parse", f"{commit}^@").split()
@@ -106,15 +114,35 @@ class Checkouts:
                     found += [project / "src", project]
         return [each for each in dict.fromkeys(found) if each.is_relative_to(self._repository.top)]
 
+    def _place_of(self, path: Path, tree: Path) -> Path:
+        """Return where a commit's run finds a path of the user's.
+
+        What git tracks, or --prepare has built, is the commit's. An untracked script beside tracked
+        files is copied, or it would import the user's code. The rest, as a .venv, is theirs.
+        """
+        if not path.is_relative_to(top := self._repository.top):
+            return path
+        own = tree / path.relative_to(top)
+        if own.exists() or self._repository.is_tracked(path):
+            return own
+        if path.is_file() and own.parent.is_dir() and path.stat().st_size <= _LARGEST_SCRIPT:
+            return Path(shutil.copy2(path, own))
+        return path
+
+    def _within(self, text: str, tree: Path) -> str:
+        """Move the checkout's paths in a shell's code, or in a variable's value."""
+        paths = (
+            rf"(?<![\w./-]){re.escape(str(self._repository.top))}(/[^\s:;,'\"|&<>)]*)?(?![\w.-])"
+        )
+        return re.sub(paths, lambda found: str(self._place_of(Path(found[0]), tree)), text)
+
     def _moved(self, word: str, tree: Path) -> str:
-        """A tracked file is the commit's. One that git does not know, as a .venv, is the user's."""
-        here, top = self._repository.here, self._repository.top
-        path = Path(os.path.normpath(here / word))
-        if not word or "\0" in word or not os.path.exists(path):  # noqa: PTH110 - any word may come
-            return word
-        if self._repository.is_tracked(path):
-            return str(tree / path.relative_to(top)) if Path(word).is_absolute() else word
-        return str(path) if path.is_file() else word
+        path = Path(os.path.normpath(self._repository.here / word))
+        if not word or not os.path.exists(path):  # noqa: PTH110 - any word may come
+            return self._within(word, tree)
+        place = self._place_of(path, tree)
+        is_found_as_it_is = place.is_relative_to(tree) or not path.is_file()
+        return word if is_found_as_it_is and not Path(word).is_absolute() else str(place)
 
     def launch(self, commit: str) -> Launch:
         if commit not in self._ready:
@@ -135,6 +163,8 @@ class Checkouts:
                     f"{name}'s --prepare", ["sh", "-c", self._prepare], environment, here
                 )
                 Method().run(building, self._deadline)
+            if "PATH" in environment:
+                environment["PATH"] = self._within(environment["PATH"], tree)
             words = [self._moved(word, tree) for word in self._command.words]
             self._ready[commit] = Launch(name, words, environment, here)
         return self._ready[commit]

@@ -143,7 +143,8 @@ class Method:
         except OSError as error:
             if error.filename != launch.words[0]:
                 raise
-            raise launch.failure(f"cannot be started: {error.strerror}") from error
+            why = f"{error.filename}: {error.strerror}. It gets no shell, so write env NAME=value"
+            raise launch.failure(f"cannot be started: {why} or sh -c '…' for that") from error
 
     def _figures(self, found: Explanation | None, run: Finished) -> list[float]:
         if run.code:

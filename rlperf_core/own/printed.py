@@ -133,6 +133,7 @@ class Reader:
         way = 'Set its unit, such as unit = "s" or "ms", or if higher is better, unit = "steps/s"'
         if self.unit == ANY_RATE:
             way = "Give --lower-is-better, or --higher-is-better if it is no time"
+            way += ". For one of `ab`'s several patterns, write --lower in place of --pattern"
         return Unreadable(f"printed '{label}', which names a time and no rate. {way}")
 
     def _is_spelt_out(self, line: str, whole: Span, group: Span) -> bool:

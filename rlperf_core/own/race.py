@@ -30,6 +30,7 @@ class Race:
     ) -> None:
         self._all, self._lower_is_better, self._run = candidates, lower_is_better, run
         self.run_seconds = [first_seconds]
+        self._hung: list[Candidate] = []
 
     def _level(self, candidate: Candidate) -> float:
         """Return its mean gain over the starting point's first run, on a scale of logarithms."""
@@ -46,13 +47,15 @@ class Race:
         began = time.monotonic()
         if began + median(self.run_seconds) > deadline:
             return False
-        patience = max(_LEAST_PATIENCE, _HANGS_AFTER * self.run_seconds[0])
+        least = min(_LEAST_PATIENCE, (deadline - began) / 3)  # One hang must not end the race.
+        patience = min(max(least, _HANGS_AFTER * self.run_seconds[0]), deadline - began)
         try:
-            outcome = self._run(candidate, min(deadline, began + patience))
+            outcome = self._run(candidate, began + patience)
         except OutOfTime:
-            if began + patience > deadline:
+            if candidate.figures and time.monotonic() >= deadline:
                 return False
             candidate.state, candidate.problem = "failed", f"It gave no figure in {patience:.0f} s."
+            self._hung.append(candidate)
         except CommandFailed as failure:
             candidate.state = "failed"
             candidate.problem = " ".join([failure.what, *failure.last_lines[-1:]])
@@ -66,15 +69,21 @@ class Race:
             each for each in candidate.values.items() if each not in self._all[0].values.items()
         ]
 
+    def _effect(self, single: Candidate) -> float:
+        """A value that crashed may run beside others, so those come last. A hang costs too much."""
+        if single.figures:
+            return self._level(single)
+        return -math.inf if single in self._hung else -_BEHIND
+
     def _first_round(self, deadline: float) -> None:
         """Try each setting alone, and then their combinations, the most promising first."""
         singles = [each for each in self._all if len(self._changed(each)) == 1]
         if not all(self._try(each, deadline) for each in singles):
             return
-        effects = {self._changed(each)[0]: self._level(each) for each in singles if each.figures}
+        effects = {self._changed(each)[0]: self._effect(each) for each in singles}
 
         def promise(candidate: Candidate) -> float:
-            return sum(effects.get(setting, 0) for setting in self._changed(candidate))
+            return sum(effects[setting] for setting in self._changed(candidate))
 
         rest = [each for each in self._all if len(self._changed(each)) > 1]
         for each in sorted(rest, key=promise, reverse=True):

@@ -28,7 +28,7 @@ _OTHER_RATIO = 1.1  # Of two candidates' updates for each step.
 
 
 class Wish(Measuring):
-    vary: tuple[str, ...] = ()
+    vary: tuple[str, ...] | dict[str, list[str]] = ()
     copies: bool = False
     until_return: float | None = None
 

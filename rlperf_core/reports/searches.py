@@ -32,7 +32,8 @@ def _tuning_verdict(result: Tuning) -> Paragraph:
         row = next(each for each in result.copies if each.copies == result.best_copies)
         said = f"Together they run at {row.total / result.copies[0].total:.2f}× the rate of one."
         lead = f"Run {result.best_copies} at once." if row.copies > 1 else "Run one at a time."
-        return Paragraph(said if row.copies > 1 else "More gain too little.", lead, "pass")
+        alone = "More gain too little." if result.copies[1:] else "No more could be measured."
+        return Paragraph(said if row.copies > 1 else alone, lead, "pass")
     if result.interrupted:
         said = f"The best so far is {_named(result.best)}. No fresh runs have confirmed it."
         return Paragraph(said if result.winner else "Nothing was measured.", "INTERRUPTED", "warn")
@@ -81,19 +82,20 @@ def tuning_tables(result: Tuning) -> Iterator[Block]:
     ranked, failed = _ranked(result), [x for x in result.candidates if x.state == "failed"]
     rows = [
         (
+            str(place) if each in ranked else "",
             *each.values.values(),
             quantity(median(each.figures), result.unit) if each in ranked else "failed",
             str(len(each.figures)),
             number(1000 * each.updates_per_step) if each.updates_per_step else "",
             each.problem or ("the starting point" if each.values == result.start else ""),
         )
-        for each in (*ranked, *failed)
+        for place, each in enumerate((*ranked, *failed), 1)
     ]
-    header = (*result.start, "In the race", "Runs", "Updates for 1,000 steps", "")
-    yield Table(header, rows, "l" * len(result.start) + "rrr")
-    if left := sum(each.state == "not tried" for each in result.candidates):
-        why = "Their settings lost when each was tried alone, or the time was spent."
-        yield Paragraph(f"{count(left, 'candidate')} did not run. {why}")
+    header = ("Place", *result.start, "In the race", "Runs", "Updates for 1,000 steps", "")
+    yield Table(header, rows, "r" + "l" * len(result.start) + "rrr")
+    if (left := sum(each.state == "not tried" for each in result.candidates)) and not result.error:
+        why = ": a value lost when it was tried alone, or the time was spent"
+        yield Paragraph(f"{count(left, 'candidate')} did not run{why * (not result.interrupted)}.")
 
 
 def tuning_charts(result: Tuning) -> dict[str, Chart]:
@@ -131,7 +133,8 @@ def bisection_verdict(result: Bisection) -> Iterator[Block]:
         f"{result.bad[:10]} runs at {result.whole_ratio or 1:.2f}× the rate of {result.good[:10]}"
     )
     if result.commit:
-        loss = f"it loses {1 - (result.ratio or 1):.0%} of its parent's rate ({_interval(result)})"
+        ratio = result.ratio or 1
+        loss = f"it loses {1 - ratio:.0%}, at {ratio:.2f}× its parent's rate ({_interval(result)})"
         yield Paragraph(f'{result.commit[:10]} ("{result.subject}"): {loss}.', "FOUND", "pass")
         phase = f" Of its time, {result.phase}." if result.phase else ""
         yield Paragraph(f"It changes {listing(result.files, 12) or 'no file'}.{phase}")
@@ -162,7 +165,8 @@ def bisection_report(result: Bisection) -> Iterator[Block]:
     yield from bisection_verdict(result)
     yield from bisection_tables(result)
     yield Paragraph(
-        f"It took {duration(result.seconds)}. Each commit ran by turns with the good one."
+        f"The search from {result.good[:10]} to {result.bad[:10]} took {duration(result.seconds)}. "
+        "Each commit ran by turns with the good one, in the order of this table."
     )
 
 

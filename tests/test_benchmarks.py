@@ -45,6 +45,12 @@ def small(benchmark):
     changes = {key: value for key, value in SMALL.items() if key in benchmark.parameters()}
     if "mappo" in benchmark.name:
         changes["envs"] = 2 if "tuned" in benchmark.name else 1  # Each way of warming up.
+    if benchmark.name.startswith(("rl.atari", "rl.sac")):
+        changes["threads"] = 1  # Beside other tests, two would mostly wait for each other.
+    if benchmark.name.startswith("rl.atari"):
+        changes |= {"steps": 8, "seeds": 0} if "tuned" in benchmark.name else {"steps": 8}
+    if benchmark.name.startswith("rl.locomotion"):
+        changes |= {"steps": 64} if "reference" in benchmark.name else {"steps": 2, "seeds": 0}
     if benchmark.name in ("atari.envpool_async", "atari.subprocess"):
         changes["sweep"] = True
     return benchmark.model_copy(update=changes)

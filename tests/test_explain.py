@@ -198,3 +198,19 @@ def test_a_workloads_regression_names_the_phase_that_grew(machine):
     machine("baseline", "accept")
     (machine.folder / "slow").write_text("logging")
     assert "the phase that grew is logging" in machine("measure", code=None).stdout
+
+
+def test_a_job_is_set_beside_the_like_workload_of_the_machines_last_run(machine):
+    code = """
+from stable_baselines3 import SAC
+SAC("MlpPolicy", "Hopper-v5", batch_size=8, policy_kwargs={"net_arch": [8]}).learn(10**9)
+"""
+    machine.env["OMP_NUM_THREADS"] = "1"
+    machine.configure('[benchmarks."rl.sac"]\nthreads = 1')
+    run = machine.json("measure", "--only", "rl.sac.reference")
+    assert not (machine.folder / "MUJOCO_LOG.TXT").exists()
+    machine("measure", "--only", "cpu.memory")
+    found = machine.json(*EXPLAIN, "1s", "--", *python(machine, code))
+    like, usual = found["like"], run["metrics"]["rl.sac.reference.cpu"]["value"]
+    assert (like["run"], like["differences"]) == (run["id"], ["steps Hopper-v5"])
+    assert like["ratio"] == pytest.approx(found["steps_per_second"] / usual)

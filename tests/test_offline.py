@@ -29,8 +29,8 @@ NOT_ON_A_NODE = {
     "pandas": ("exchange.exporting", "exchange.tables.grids", "exchange.tables.dates"),
     "pyarrow": ("exchange.tables.grids",),
     "dateparser": ("exchange.tables.dates",),
-    "warp": ("benchmarks.physics.warp",),
-    "mujoco_warp": ("benchmarks.physics.warp",),
+    "warp": ("benchmarks.physics.warp", "benchmarks.rl.learners.warp_cheetahs"),
+    "mujoco_warp": ("benchmarks.physics.warp", "benchmarks.rl.learners.warp_cheetahs"),
     "sample_factory": ("benchmarks.envs.sample_factory_script",),
 }
 

@@ -41,7 +41,7 @@ def ready(context):
 def test_its_name_says_where_it_runs(gpus, profile, devices):
     found = catalogue(Hardware(gpus=[builders.gpu()] * gpus), profile)
     usable = [b.name for b in found if "warp" in b.name and (gpus or b.gpu is None)]
-    assert usable == [f"mujoco.warp.{device}" for device in devices]
+    assert usable == [f"{x}.warp.{on}" for x in ("rl.locomotion", "mujoco") for on in devices]
 
 
 def test_until_it_is_set_up_it_is_skipped_with_the_remedy(machine):

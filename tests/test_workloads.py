@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlperf_core.benchmarks.physics import loops, scene
 from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
 from rlperf_core.benchmarks.rl.learners.common import adam_on, evaluate, tanh_network
-from rlperf_core.benchmarks.rl.learners.reference_ppo import advantages_of
+from rlperf_core.benchmarks.rl.learners.ppo import advantages_of
 from rlperf_core.benchmarks.rl.learners.tuned_ppo import MAX_GRADIENT_NORM, TunedPpo, loss_of
+from rlperf_core.benchmarks.rl.learners.usual import CARTPOLE
 from rlperf_core.harness.benchmark import Incorrect
 
 
@@ -96,7 +97,7 @@ def test_the_gpus_code_and_the_cpus_learn_the_same_weights(monkeypatch):
 
 def test_advantages_stop_at_the_end_of_an_episode():
     rewards, values = torch.ones(3, 1), torch.tensor([[1.0], [2.0], [3.0], [4.0]])
-    found = advantages_of(rewards, values, torch.tensor([[0.0], [1.0], [0.0]]))
+    found = advantages_of(rewards, values, torch.tensor([[0.0], [1.0], [0.0]]), CARTPOLE)
     assert found[:, 0].tolist() == pytest.approx([1.98 - 0.99 * 0.95, -1, 1.96])
 
 

@@ -26,6 +26,10 @@ def most_gain(share: float) -> float | None:
     return round(1 / (1 - share), 2) if share < 0.995 else None
 
 
+def at_most(gain: float | None) -> str:
+    return f"{gain:.2f}× at most" if gain and gain < 10 else f"{gain:.0f}× at most" if gain else ""
+
+
 def bottlenecks(found: Explanation) -> list[Bottleneck]:
     """Troubles of the machine come first, since they may be why a phase is slow."""
     of_machine = list(_of_the_machine(found.usage, found)) if found.usage else []

@@ -32,6 +32,7 @@ class Column(BaseModel):
     price: float | None = None
     explanation: Explanation | None = None  # Of a run of `rlperf explain`.
     steps_for_one: dict[str, float] = {}  # By workload, for one unit of the price's currency.
+    cost_of_100m_steps: dict[str, float] = {}  # By workload.
 
 
 class Comparison(BaseModel):
@@ -103,6 +104,7 @@ def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] =
             rates = _step_rates(run, column).items()
             column.price = price
             column.steps_for_one = {name: rate * 3600 / price for name, rate in rates}
+            column.cost_of_100m_steps = {name: 1e8 / x for name, x in column.steps_for_one.items()}
     changed = [change.fact for other in shown[1:] for change in differences(shown[0], other)]
     links = list(map(_links, shown))
     # A run that copied nothing did not see its link.

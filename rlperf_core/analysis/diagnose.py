@@ -73,6 +73,9 @@ def overall(run: Figures, metrics: Mapping[str, Metric], low: Collection[str]) -
     for sentence, names in said.items():
         yield f"{listing(names)}: {sentence}" if names and len(cards) > 1 else sentence
     yield from _effect_on_training(run, metrics, low)
+    fallen = {n: m.baseline for n, m in metrics.items() if n in low and m.baseline is not None}
+    for family, _ in run.by_family():
+        yield from family.consequences(run, fallen)
 
 
 class _Side:

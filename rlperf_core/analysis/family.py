@@ -97,6 +97,10 @@ class Family:
         """The topics in which a change can slow this figure, where that depends on its labels."""
         return self.slowed_by
 
+    def consequences(self, run: "Figures", fallen: Mapping[str, float]) -> Iterable[str]:
+        """What other figures' losses mean for its own. `fallen` has their baselines, by name."""
+        return ()
+
     def advice(self, run: "Figures", generation: tuple[int, int]) -> Iterable[Advice]:
         """`generation` is the individuals and steps of the user's population."""
         return ()

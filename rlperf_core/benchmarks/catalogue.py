@@ -19,7 +19,10 @@ from rlperf_core.benchmarks.physics import controls, simulations
 from rlperf_core.benchmarks.physics.warp import Warp
 from rlperf_core.benchmarks.rl import ppo
 from rlperf_core.benchmarks.rl.actor_critic import ActorCritic
+from rlperf_core.benchmarks.rl.atari import Atari, TunedAtari
+from rlperf_core.benchmarks.rl.locomotion import Locomotion, TunedLocomotion, WarpLocomotion
 from rlperf_core.benchmarks.rl.marl import Marl, TunedMarl
+from rlperf_core.benchmarks.rl.sac import Sac, TunedSac
 from rlperf_core.config.settings import Profile
 from rlperf_core.harness.benchmark import Benchmark
 from rlperf_core.records.hardware import Gpu, Hardware
@@ -96,6 +99,23 @@ def _tuned_mappo(name: str, gpu: Gpu | None, usable: int, full: bool) -> Marl:
     )
 
 
+def _trainings(gpu: int | None, full: bool) -> Iterator[Benchmark]:
+    """In `full`, the tuned PPOs must also reach a score, where the device can in minutes."""
+    on_gpu = gpu is not None
+    device, seeds = "cuda" if on_gpu else "cpu", 5 if full else 0
+    yield Atari(name=f"rl.atari.reference.{device}", gpu=gpu)
+    yield TunedAtari(name=f"rl.atari.tuned.{device}", gpu=gpu, seeds=int(full and on_gpu))
+    yield Locomotion(name=f"rl.locomotion.reference.{device}", gpu=gpu)
+    yield TunedLocomotion(name=f"rl.locomotion.tuned.{device}", gpu=gpu, seeds=seeds)
+    if on_gpu:
+        many: dict[str, Any] = {"envs": 2048, "minibatches": 8, "most_steps": 20_000_000}
+        yield WarpLocomotion(name="rl.locomotion.warp.cuda", gpu=gpu, seeds=seeds, **many)
+    elif full:
+        yield WarpLocomotion(name="rl.locomotion.warp.cpu", envs=16)
+    yield Sac(name=f"rl.sac.reference.{device}", gpu=gpu)
+    yield TunedSac(name=f"rl.sac.tuned.{device}", gpu=gpu)
+
+
 def _rl(gpu: Gpu, hardware: Hardware, full: bool) -> Iterator[Benchmark]:
     index, usable, iterations = gpu.index, hardware.cpu.usable, 5 if full else 2
     yield ppo.Reference(name="rl.ppo.reference.cuda", gpu=index)
@@ -104,9 +124,11 @@ def _rl(gpu: Gpu, hardware: Hardware, full: bool) -> Iterator[Benchmark]:
     yield ppo.Tuned(name="rl.ppo.tuned.cpu")
     yield Marl(name="rl.mappo.reference.cuda", gpu=index, iterations=iterations)
     yield _tuned_mappo("rl.mappo.tuned.cuda", gpu, usable, full)
-    if full or not hardware.visible_gpus:  # MAPPO is slow, so `standard` uses one device.
+    yield from _trainings(index, full)
+    if full or not hardware.visible_gpus:  # These are slow, so `standard` uses one device.
         yield Marl(name="rl.mappo.reference.cpu", iterations=iterations)
         yield _tuned_mappo("rl.mappo.tuned.cpu", None, usable, full)
+        yield from _trainings(None, full)
     size = _fitted(512, gpu, 0.15)
     if full:
         yield TransferDuringTraining(name=f"gpu{index}.during_rl.h2d", gpu=index, mebibytes=size)

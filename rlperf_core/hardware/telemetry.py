@@ -99,8 +99,9 @@ class Recorder:
         self.telemetry.seconds.append(round(counters.at - self.began, 3))
 
     def _details(self) -> Row:
-        link = link_of(self._handle) or {}
+        link, load = link_of(self._handle) or {}, ask("DeviceGetUtilizationRates", self._handle)
         return {
+            "card_load": load and load.gpu / 100,
             "memory_mhz": ask("DeviceGetClockInfo", self._handle, pynvml.NVML_CLOCK_MEM),
             "link_gen": link.get("gen"),
             "link_width": link.get("width"),
@@ -126,7 +127,7 @@ class Recorder:
 
         state = figure.conditions = figure.conditions or Conditions()
         state.sm_mhz, state.power_w = typical("sm_mhz"), typical("power_w")
-        state.memory_mhz = typical("memory_mhz")
+        state.memory_mhz, state.card_load = typical("memory_mhz"), typical("card_load")
         state.temperature_c = max(self._during("temperature_c", window), default=None)
         replays = self._during("replays", window, around=True)
         state.replays = int(replays[-1] - replays[0]) if replays else None

@@ -80,6 +80,8 @@ class Meter:
             figure.stopped, figure.warmups = stopped, warmups
             figure.window, figure.conditions = (start, end), conditions
             extras = prepared.extras()
+            if prepared.split:
+                self.result.split = prepared.split()
         self._keep(case, figure, extras)
         return figure
 

@@ -11,6 +11,7 @@ from statistics import median
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rlperf_core.records.explanation import Split
 from rlperf_core.records.results import Curve, Measurement, Sample, StopReason
 
 Clock = Callable[[], float]
@@ -66,6 +67,7 @@ class Prepared:
     extras: Callable[[], dict[str, Measurement | Curve]] = dict
     settings: dict[str, int] = field(default_factory=dict)
     is_score: bool = False  # It may be zero or negative.
+    split: Callable[[], Split] | None = None  # Where the time of a training went.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 
 from rlperf_core import environ
 from rlperf_core.analysis.bottlenecks import bottlenecks
+from rlperf_core.analysis.figures import Figures
+from rlperf_core.benchmarks.families import identify
+from rlperf_core.benchmarks.rl.likeness import like_workload, likeness
 from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
@@ -26,11 +29,12 @@ from rlperf_core.pipeline import answering
 from rlperf_core.pipeline.health import check_health
 from rlperf_core.pipeline.run import Progress
 from rlperf_core.privacy import redact, redact_within, secrets_in
-from rlperf_core.records.explanation import EXPLAIN, Explanation
+from rlperf_core.records.explanation import EXPLAIN, Explanation, Likeness
 from rlperf_core.records.results import BenchmarkResult, Measurement
 from rlperf_core.records.run import Record
+from rlperf_core.store.local import Records
 
-_LAST_LINES = 12
+_LAST_LINES, _RUNS_SEARCHED = 12, 100
 
 
 def _amount(value: object) -> object:
@@ -102,6 +106,18 @@ def _as_figures(found: Explanation) -> BenchmarkResult:
     return figures
 
 
+def _like(found: Explanation, machine: str, records: Records) -> Likeness | None:
+    """Look for the like workload in the machine's last runs. A quick one has none."""
+    if not (workload := like_workload(found)):
+        return None
+    rows = [row for row in records.rows(machine) if row.profile in ("standard", "full")]
+    wanted = (workload._asdict() | {"variant": "reference"}).items()
+    for summary in records.summaries_of(reversed(rows[-_RUNS_SEARCHED:])):
+        if any(each.sound and wanted <= each.labels.items() for each in summary.entries.values()):
+            return likeness(found, workload, Figures(records.load(summary.id), identify))
+    return None
+
+
 def explain_job(
     job: Job, settings: Settings, home: Home, progress: Progress, publish: bool = True
 ) -> tuple[Record, str | None]:
@@ -130,6 +146,7 @@ def explain_job(
         if found.steps and found.steps_per_second:
             found.hours = found.steps / found.steps_per_second / 3600
             found.cost = settings.price and settings.price * found.hours
+        found.like = _like(found, record.machine, Records(home))
         record.explanation = found
         record.settings = {"command": found.command, "for": job.seconds, "price": settings.price}
         record.add(_as_figures(found))

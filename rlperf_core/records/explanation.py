@@ -1,5 +1,6 @@
 """Where a training's time goes: what `rlperf explain` found."""
 
+from datetime import date
 from typing import Literal, get_args
 
 from pydantic import Field
@@ -27,10 +28,10 @@ class Call(Model):
 
 
 class Split(Model):
-    """What the samples of the training's thread show."""
+    """What the samples of the training's thread show, or the stopwatch of a built-in one."""
 
     phases: dict[Phase, float]
-    samples: int
+    samples: int = 0
     places: dict[Phase, str] = {}  # The line from which each phase takes the most time.
     lines: list[HotLine] = []
     flame: list[Call] = []  # One for each phase.
@@ -83,6 +84,20 @@ class Bottleneck(Model):
     gain: float | None = None  # The most by which mending it could multiply the rate.
 
 
+class Likeness(Model):
+    """The built-in workload that is most like the job, from a run of the same machine."""
+
+    workload: str
+    metric: str
+    run: str
+    measured: date
+    steps_per_second: float
+    tuned_steps_per_second: float | None = None
+    split: Split | None = None
+    ratio: float  # The job's rate over this one's.
+    differences: list[str] = []  # What the job does otherwise.
+
+
 class Explanation(Shown):
     id: str = ""  # Of its record.
     command: str = ""
@@ -96,6 +111,7 @@ class Explanation(Shown):
     why_no_phases: str | None = None
     bottlenecks: list[Bottleneck] = []  # The likeliest first.
     notes: list[str] = []
+    like: Likeness | None = None
     start_up_seconds: float | None = None
     began: float = 0.0  # When the watching did, in Unix time.
     seconds: float = 0.0

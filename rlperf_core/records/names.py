@@ -26,7 +26,8 @@ _FIRST_RELEASE = {
     "host_memory": r"cpu\.memory",
     "disk": r"disk\.(?P<direction>read|write)",
     "network": r"network\.download",
-    "training": r"rl\.(?P<algorithm>\w+)(\.(?P<variant>\w+))?\.(?P<device>cpu|cuda)",
+    "training": r"rl\.(atari|locomotion|(?P<algorithm>\w+))(\.(?P<variant>\w+))?"
+    r"\.(?P<device>cpu|cuda)",
     "scaling": r"mujoco\.(control\.)?(?P<curve>\w+)\.p(?P<processes>\d{1,6})",
     "mujoco_engine": rf"mujoco\.ant\.(?P<engine>\w+){_BEST}",
     "atari_engine": rf"atari\.(?P<engine>{_ENGINES}){_BEST}",
@@ -63,6 +64,12 @@ _TOPICS = {
     "gpu": "^gpu|cuda|custom",
     "disk": "^disk|custom",
     "torch": "^gpu|matmul|^rl|reference|custom",
+}
+# The environments that cost about what each built-in task does.
+_LIKE_TASKS = {
+    "Pong": r"^ALE/|NoFrameskip|Deterministic-v|^Atari\w+EnvPool",
+    "HalfCheetah": r"^(HalfCheetah|Hopper|Walker2d|Ant|Humanoid(Standup)?|Swimmer)(-v|\w+EnvPool)",
+    "CartPole": r"^(CartPole|Acrobot|MountainCar)(-v|\w+Env)",
 }
 _LOW_LEVEL = ("gpu", "cpu", "disk", "network")
 
@@ -138,6 +145,11 @@ def guess(metric: str) -> Guess:
         topics=frozenset(topic for topic, words in _TOPICS.items() if re.search(words, metric)),
         judged_as=next((name for name, x in _JUDGED_AS.items() if re.search(x, lower)), None),
     )
+
+
+def like_task(environment: str) -> str | None:
+    """The built-in task that is most like a user's environment, by its id or its class's name."""
+    return next((task for task, ids in _LIKE_TASKS.items() if re.search(ids, environment)), None)
 
 
 def unit_of(metric: str) -> str | None:

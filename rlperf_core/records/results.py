@@ -45,6 +45,7 @@ class Conditions(Model):
     temperature_c: float | None = None
     power_w: float | None = None
     memory_mhz: float | None = None
+    card_load: float | None = None  # The share of the time in which the GPU ran anything.
     throttles: list[str] = []
     readings: int | None = None  # Of the reasons for holding the clocks back.
     slowdowns: dict[str, int] = {}  # In how many of them each reason was given.

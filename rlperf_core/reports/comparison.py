@@ -68,6 +68,7 @@ def _value(columns: Columns) -> Iterator[Block]:
     if len(priced) < 2:
         if priced and len({run.machine for run in columns.values()}) > 1:
             yield Paragraph("Only one of these runs has a price. Give --price once for each.")
+        yield _costs(priced)
         return
     rows, wins = [], dict[str, list[str]]()
     for name in dict.fromkeys(name for run in priced.values() for name in run.steps_for_one):
@@ -91,6 +92,17 @@ def _value(columns: Columns) -> Iterator[Block]:
     prices = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
     header = ("Million steps for one unit of money", *prices, "Better value")
     yield Table(header, rows, "l" + "r" * len(priced))
+    yield _costs(priced)
+
+
+def _costs(priced: Columns) -> Table:
+    costs = [run.cost_of_100m_steps for run in priced.values()]
+    rows = [
+        (name, *(number(each[name]) if name in each else "–" for each in costs))
+        for name in dict.fromkeys(name for each in costs for name in each)
+    ]
+    prices = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
+    return Table(("Cost of 100M steps", *prices), rows, "l" + "r" * len(priced))
 
 
 def _results(

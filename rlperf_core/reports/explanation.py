@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 
-from rlperf_core.analysis.bottlenecks import most_gain
+from rlperf_core.analysis.bottlenecks import at_most, most_gain
 from rlperf_core.analysis.phase_blocks import phase_chart
 from rlperf_core.analysis.wording import count, duration, listing, number
 from rlperf_core.document import Block, Box, Bullets, Code, Flame, Paragraph, Table, section
-from rlperf_core.records.explanation import Bottleneck, Call, Explanation, Phase, Split
+from rlperf_core.records.explanation import Bottleneck, Call, Explanation, Likeness, Phase, Split
 
-
-def _at_most(gain: float | None) -> str:
-    return f"{gain:.2f}× at most" if gain and gain < 10 else f"{gain:.0f}× at most" if gain else ""
+_NORMAL_WITHIN = 1.4  # Two runs on a shared host can differ by nearly as much.
 
 
 def _headline(found: Explanation) -> Paragraph:
@@ -45,7 +43,7 @@ def _phase_table(found: Explanation, split: Split) -> Table:
 
 
 def _advice(each: Bottleneck) -> Paragraph:
-    gain = f" Mending it can gain {_at_most(each.gain)}." if each.gain else ""
+    gain = f" Mending it can gain {at_most(each.gain)}." if each.gain else ""
     return Paragraph(f"{each.evidence}. {each.action}{gain}", f"{each.title}:")
 
 
@@ -69,7 +67,7 @@ def _unknowns(found: Explanation) -> Iterator[Block]:
 def _remarks(found: Explanation) -> Iterator[str]:
     named = {each.kind for each in found.bottlenecks}
     if found.phases and "environment" not in named:
-        yield f"A faster environment can gain {_at_most(most_gain(found.phases['environment']))}."
+        yield f"A faster environment can gain {at_most(most_gain(found.phases['environment']))}."
     for card in found.usage.cards if found.usage else ():
         load = "an unknown share" if card.load is None else f"{card.load:.0%}"
         yield f"gpu{card.gpu} was busy for {load} of the time."
@@ -91,6 +89,26 @@ def _remarks(found: Explanation) -> Iterator[str]:
         yield f"{found.steps / scale[0]:g}{scale[1]} steps take {time}{cost}."
 
 
+def _beside_its_like(like: Likeness) -> Paragraph:
+    tuned = like.tuned_steps_per_second
+    said = (
+        f"On {like.measured}, this machine ran {like.workload} as usually written at "
+        f"{number(like.steps_per_second)} steps/s ({like.metric})"
+        + (f", and tuned at {number(tuned)}." if tuned else ".")
+        + f" Yours runs at {like.ratio:.2f}× the usual."
+    )
+    if like.differences:
+        how = f"They are only partly alike: yours {'; '.join(like.differences)}."
+    else:
+        is_normal = 1 / _NORMAL_WITHIN <= like.ratio <= _NORMAL_WITHIN
+        speed = "normal" if is_normal else "high" if like.ratio > 1 else "low"
+        how = (
+            "They are alike in environments, device and updates for each step, so that is "
+            f"{speed} for networks of the usual size."
+        )
+    return Paragraph(f"{said} {how}", "Is that normal?")
+
+
 def answer_blocks(found: Explanation) -> Iterator[Block]:
     if found.error:
         yield Paragraph(found.short_error or found.error, "ERROR", "error")
@@ -104,6 +122,8 @@ def answer_blocks(found: Explanation) -> Iterator[Block]:
     yield from _unknowns(found)
     if remarks := list(_remarks(found)):
         yield Paragraph(" ".join(remarks))
+    if found.like:
+        yield _beside_its_like(found.like)
     if found.notes:
         yield Bullets(found.notes)
 
@@ -116,7 +136,8 @@ def report(found: Explanation) -> Iterator[Block]:
     yield Code(found.command)
     yield from answer_blocks(found)
     if split := found.split:
-        yield phase_chart({found.script: split})
+        beside = {like.metric: like.split} if (like := found.like) and like.split else {}
+        yield phase_chart({found.script: split} | beside)
         rows = [
             (f"{x.share:.1%}", f"{x.phase}, at {x.place}: {x.code}".removesuffix(": "))
             for x in split.lines

@@ -13,6 +13,12 @@ def assert_contract(benchmark, result):
         assert figure.unit == benchmark.unit
         assert figure.stopped in ("stable", "time")
     assert benchmark.summary()
+    if benchmark.name.startswith(("rl.atari", "rl.locomotion", "rl.sac")):
+        shares = [result.split.phases[phase] for phase in ("environment", "acting", "learning")]
+        assert min(shares) > 0
+        assert abs(sum(shares) - 1) < 1e-6
+        has_copies = benchmark.gpu is not None and "warp" not in benchmark.name
+        assert (f"{benchmark.name}.copies" in result.measurements) == has_copies
     for name, figure in result.measurements.items():
         assert figure.family or benchmark.stage == "custom"
         # Records from before figures had families must be read as the benchmark now states it.

@@ -3,57 +3,38 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from rlperf_core.benchmarks.rl import LEARNER_MODULES
 from rlperf_core.benchmarks.rl.family import Training, training_labels
+from rlperf_core.benchmarks.rl.phased import Phased
+from rlperf_core.benchmarks.rl.solving import Solution, solving_figures
 from rlperf_core.harness.benchmark import Benchmark, Context, Incorrect
 from rlperf_core.harness.sampling import Workload
-from rlperf_core.records.results import Curve, Labels, Measurement, Point, Stage
+from rlperf_core.records.results import Labels, Point, Stage
 from rlperf_core.records.stages import Priority
 
 if TYPE_CHECKING:
+    import torch
+
+    from rlperf_core.benchmarks.rl.learners.learner import Learner
     from rlperf_core.benchmarks.rl.learners.tuned_ppo import TunedPpo
 
 SOLVED_RETURN, SOLVED_EPISODES = 475, 100
 
 
-class Reference(Benchmark):
+class Reference(Phased):
     """PPO with CleanRL's default settings on Gymnasium's CartPole-v1."""
 
+    task = "CartPole"
     budget_priority = Priority.HEADLINE
-    figure_family = Training
-    alone_on_gpu = True
-    requires = ("torch", "gymnasium")
-    preloads = LEARNER_MODULES
-    setup_seconds = 5.0
-    stage: Stage = "rl"
 
-    def figure_labels(self, case: str) -> Labels:
-        return training_labels("ppo", "CartPole", "reference", self.gpu)
+    def learner(self, device: "torch.device", cpus: int, seed: int) -> "Learner":
+        from rlperf_core.benchmarks.rl.learners.usual import on_cartpole
 
-    @contextmanager
-    def prepare(self, case: str, context: Context) -> Iterator[Workload]:
-        from rlperf_core.benchmarks.devices import open_device, timer_for
-        from rlperf_core.benchmarks.rl.learners import common, reference_ppo
-
-        learner = reference_ppo.ReferencePpo(open_device(self, context), self.seed)
-        yield Workload(
-            step=learner.iterate,
-            work=reference_ppo.BATCH,
-            check=lambda: common.require_finite(learner.loss, learner.parameters),
-            timer=timer_for(learner.device),
-        )
-
-
-class Solution(NamedTuple):
-    seconds: float
-    steps: int
-    real_return: float
-    curve: list[Point]
+        return on_cartpole(device, seed)
 
 
 class Tuned(Benchmark):
@@ -94,23 +75,11 @@ class Tuned(Benchmark):
             common.require_finite(learner.loss, learner.parameters)
             solved.extend(self._solve(learner, self.seed + n) for n in range(self.seeds))
 
-        def extras() -> dict[str, Measurement | Curve]:
-            seconds = sorted(solution.seconds for solution in solved)
-            return {
-                "solve_seconds": Measurement(
-                    value=median(seconds), unit="s", low=seconds[0], high=seconds[-1]
-                ),
-                "solve_steps": Measurement(value=median(s.steps for s in solved), unit="steps"),
-                "solved_seeds": Measurement(value=len(solved), unit="seeds"),
-                "eval_return": Measurement(value=min(s.real_return for s in solved), unit="return"),
-                "learning": Curve(x="steps", unit="return", points=solved[0].curve),
-            }
-
         yield Workload(
             step=learner.iterate,
             work=learner.batch,
             check=check,
-            extras=extras,
+            extras=lambda: solving_figures(solved),
             timer=timer_for(device),
         )
 

@@ -41,14 +41,25 @@ _INSTALL = ("--no-deps", "--no-compile", "mujoco-warp==4.2.0", "warp-lang==1.20.
 ENVIRONMENT = SideEnvironment("mujoco-warp", [_INSTALL], why_unusable=_why_unusable)
 
 
-class Warp(Benchmark):
+class NeedsWarp(Benchmark):
+    uses_packages = ("mujoco-warp", "warp-lang")
+    side_environment = ENVIRONMENT
+    budget_priority = Priority.REST
+
+    def skip_reason(self, context: Context) -> str | None:
+        """The user's own install comes first, and may be built for an older CUDA."""
+        return None if find_spec("mujoco_warp") else super().skip_reason(context)
+
+    def make_importable(self, context: Context) -> None:
+        if folder := ENVIRONMENT.packages(context.environments):
+            sys.path.append(str(folder))
+
+
+class Warp(NeedsWarp):
     """The five-robot scene in MuJoCo Warp, with its policy on the device."""
 
     figure_family = WarpWorlds
     requires: ClassVar[tuple[str, ...]] = ("mujoco",)
-    uses_packages = ("mujoco-warp", "warp-lang")
-    side_environment = ENVIRONMENT
-    budget_priority = Priority.REST
     incidental = frozenset({"sweep"})
     alone_on_gpu = True
     setup_seconds = 40.0  # The first run also compiles for a minute or two.
@@ -57,10 +68,6 @@ class Warp(Benchmark):
     nconmax: int | None = Field(48, ge=1)  # Room for contacts and constraints, in each world.
     njmax: int | None = Field(None, ge=1)
     sweep: bool = True
-
-    def skip_reason(self, context: Context) -> str | None:
-        """The user's own install comes first, and may be built for an older CUDA."""
-        return None if find_spec("mujoco_warp") else super().skip_reason(context)
 
     def figure_labels(self, case: str) -> Labels:
         device = "cpu" if self.gpu is None else "cuda"
@@ -84,8 +91,7 @@ class Warp(Benchmark):
         yield self._simulator(context).workload(self.worlds, case != "physics")
 
     def _simulator(self, context: Context) -> Any:
-        if folder := ENVIRONMENT.packages(context.environments):
-            sys.path.append(str(folder))
+        self.make_importable(context)
         from rlperf_core.benchmarks.physics.warp import worlds
 
         worlds.open_device(self.gpu is not None)

@@ -68,6 +68,14 @@ def _until_done(step: Callable[[], object], repeats: int) -> float:
     return wall_timer(step, repeats) + wall_timer(wp.synchronize, 1)
 
 
+def require_sound(data: Any) -> None:
+    flags = mjw.OverflowType(int(np.bitwise_or.reduce(data.overflow.numpy()))) & ~_HARMLESS
+    if dropped := flags & ~mjw.OverflowType.BADQACC:
+        room = (data.naconmax // data.nworld, data.njmax)
+        raise Incorrect(_OVERFLOW.format(str(dropped.name).lower(), *room))
+    require(not flags and np.isfinite(data.qpos.numpy()).all(), DIVERGENCE)
+
+
 class Worlds:
     def __init__(self, scene: Scene, model: Any, data: Any, steered: bool) -> None:
         self._scene, self.data, self._steered, self._age = scene, data, steered, 0
@@ -90,18 +98,11 @@ class Worlds:
         wp.capture_launch(self._graph)
         self._age += 1
 
-    def require_sound(self) -> None:
-        flags = mjw.OverflowType(int(np.bitwise_or.reduce(self.data.overflow.numpy()))) & ~_HARMLESS
-        if dropped := flags & ~mjw.OverflowType.BADQACC:
-            room = (self.data.naconmax // self.data.nworld, self.data.njmax)
-            raise Incorrect(_OVERFLOW.format(str(dropped.name).lower(), *room))
-        require(not flags and np.isfinite(self.data.qpos.numpy()).all(), DIVERGENCE)
-
     def check(self) -> None:
         self._age = 0
         for _ in range(_CHECKED_STEPS):
             self.step()
-        self.require_sound()
+        require_sound(self.data)
         worlds = range(min(_CHECKED_WORLDS, self.data.nworld, len(self._first.qpos)))
         expected = np.array([self._in_mujoco(world) for world in worlds])
         moved, off = (
@@ -185,4 +186,4 @@ class Simulator:
 
     def require_sound(self) -> None:
         for worlds in self._made:
-            worlds.require_sound()
+            require_sound(worlds.data)

@@ -1,8 +1,8 @@
-"""Pieces that the CartPole learners share."""
+"""Pieces that the learners share."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -13,16 +13,24 @@ from torch.optim.adam import adam
 from rlperf_core.benchmarks.rl.learners.cartpole import MAX_STEPS
 from rlperf_core.harness.benchmark import require
 
-ENV_ID = "CartPole-v1"
+ENV_ID, CHEETAH_ID = "CartPole-v1", "HalfCheetah-v5"
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
-def tanh_network(outputs: int, last_gain: float, width: int = 64) -> nn.Sequential:
-    """Two hidden tanh layers over CartPole's four observations, initialised orthogonally."""
-    layers = [nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, outputs)]
-    for layer, gain in zip(layers, (math.sqrt(2), math.sqrt(2), last_gain), strict=True):
-        nn.init.orthogonal_(layer.weight, gain)
-        nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    assert layer.bias is not None
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def tanh_network(outputs: int, last_gain: float, width: int = 64, inputs: int = 4) -> nn.Sequential:
+    """Two hidden tanh layers, by default over CartPole's observations, initialised orthogonally."""
+    first, second, last = map(nn.Linear, (inputs, width, width), (width, width, outputs))
+    return nn.Sequential(
+        orthogonal(first), nn.Tanh(), orthogonal(second), nn.Tanh(), orthogonal(last, last_gain)
+    )
 
 
 def adam_on(parameters: Sequence[Tensor], learning_rate: float) -> Callable[[Tensor], None]:

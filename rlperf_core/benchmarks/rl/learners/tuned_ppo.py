@@ -14,6 +14,7 @@ from torch.nn import functional
 from rlperf_core.benchmarks.rl.learners.cartpole import CartPoles
 from rlperf_core.benchmarks.rl.learners.common import evaluate, tanh_network
 from rlperf_core.benchmarks.rl.learners.cpu_network import CpuNetwork
+from rlperf_core.benchmarks.rl.learners.graphs import Graphed, fused_adam
 
 # A long horizon halves the time to solve: a cart that drifts off the track takes 200 steps to go.
 GAMMA, LAMBDA, CLIP, MAX_GRADIENT_NORM = 0.995, 0.98, 0.2, 0.5
@@ -41,12 +42,11 @@ class TunedPpo:
         self._on_cpu = [] if on_gpu else self._joined_for_cpu()
         networks: Sequence[Callable[[Tensor], Tensor]] = self._on_cpu or (self.actor, self.critic)
         self._logits, self._values = networks
-        self._optimiser = torch.optim.Adam(
-            self.parameters, lr=learning_rate, eps=1e-5, fused=True, capturable=on_gpu
-        )
+        self._optimiser = fused_adam(self.parameters, learning_rate, device, eps=1e-5)
         self.carts = CartPoles(envs, device)
         self.loss = torch.zeros((), device=device)
-        self._graph = self._capture() if on_gpu else None
+        self._graph = Graphed(self._iteration, device)
+        self._graph.capture()
 
     def _joined_for_cpu(self) -> list[CpuNetwork]:
         """As one vector, the weights cost the optimiser one call and not twelve."""
@@ -55,19 +55,6 @@ class TunedPpo:
         self.parameters, self._gradient = [joined], torch.zeros_like(joined)
         of_actor, of_critic = self._gradient.chunk(2)
         return [CpuNetwork(self.actor, of_actor), CpuNetwork(self.critic, of_critic)]
-
-    def _capture(self) -> "torch.cuda.CUDAGraph":
-        # Lazy initialisation (cuBLAS, Adam's state) must happen first, and on a side stream.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(3):
-                self._iteration()
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self._iteration()
-        return graph
 
     @torch.inference_mode()
     def restart(self, seed: int) -> None:
@@ -86,11 +73,8 @@ class TunedPpo:
             network.fold()
 
     def iterate(self) -> None:
-        if self._graph is None:
-            with torch.inference_mode():
-                self._iteration()
-        else:
-            self._graph.replay()
+        with torch.inference_mode(bool(self._on_cpu)):
+            self._graph()
 
     def act(self, seen: Tensor) -> Tensor:
         """The most likely action."""

@@ -1,0 +1,64 @@
+"""A user's training beside the built-in one that is most like it."""
+
+from collections.abc import Iterator
+
+from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.wording import count, number
+from rlperf_core.benchmarks.rl.family import Training, Workload
+from rlperf_core.records.explanation import Counted, Explanation, Likeness
+from rlperf_core.records.names import like_task
+
+# An off-policy learner turns to its optimiser every few steps, and PPO after a rollout.
+_SHORTEST_ROLLOUT = 16
+_ALIKE_WITHIN = 1.5  # Times as many, or as few.
+
+
+def like_workload(found: Explanation) -> Workload | None:
+    counted = found.counted
+    if not counted or not counted.iterations or not (task := like_task(counted.environment)):
+        return None
+    calls = counted.calls or counted.steps / max(1, counted.workers)
+    return Workload("sac" if calls / counted.iterations < _SHORTEST_ROLLOUT else "ppo", task)
+
+
+def likeness(found: Explanation, workload: Workload, run: Figures) -> Likeness | None:
+    """Set the job beside this run's reference of that workload, on the job's device if it can."""
+    references = run.of(Training, **workload._asdict(), variant="reference")
+    usable = [each for each in references if each.is_sound and each.result.split]
+    if not usable or not found.counted or not found.steps_per_second:
+        return None
+    on_gpu = bool(found.usage and found.usage.cards)
+    like = max(usable, key=lambda figure: bool(figure.numbers) == on_gpu)
+    return Likeness(
+        workload=workload.in_full,
+        metric=like.name,
+        run=run.record.id,
+        measured=run.record.started.date(),
+        steps_per_second=like.value,
+        tuned_steps_per_second=workload.rate(run, "tuned", str(like.labels["device"])) or None,
+        split=like.result.split,
+        ratio=found.steps_per_second / like.value,
+        differences=list(_differences(found.counted, on_gpu, like)),
+    )
+
+
+def _differences(counted: Counted, on_gpu: bool, like: Figure) -> Iterator[str]:
+    """Yield what the job does otherwise, each as a phrase that can follow "yours"."""
+    if str(like.labels["task"]) not in counted.environment:
+        yield f"steps {counted.environment}"
+    if on_gpu != bool(like.numbers):
+        yield f"runs on {'a GPU' if on_gpu else 'the CPU'}"
+    ours, envs = counted.batch or counted.workers, like.measurement.settings["envs"]
+    if _are_unlike(ours, envs):
+        yield f"has {count(ours, 'environment')}, not {envs}"
+    elif counted.workers:
+        yield "steps them in workers"
+    if updates := like.extra("updates"):
+        mine, usual = 1000 * counted.updates / counted.steps, 1000 * updates.value / like.value
+        if _are_unlike(mine, usual):
+            mine, usual = (float(f"{each:.2g}") for each in (mine, usual))
+            yield f"makes {number(mine)} updates in 1,000 steps, not {number(usual)}"
+
+
+def _are_unlike(one: float, other: float) -> bool:
+    return max(one, other) > _ALIKE_WITHIN * min(one, other)

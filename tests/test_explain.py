@@ -206,10 +206,10 @@ from stable_baselines3 import SAC
 SAC("MlpPolicy", "Hopper-v5", batch_size=8, policy_kwargs={"net_arch": [8]}).learn(10**9)
 """
     machine.env["OMP_NUM_THREADS"] = "1"
-    machine.configure('[benchmarks."rl.sac"]\nthreads = 1')
     run = machine.json("measure", "--only", "rl.sac.reference")
     assert not (machine.folder / "MUJOCO_LOG.TXT").exists()
-    machine("measure", "--only", "cpu.memory")
+    machine.configure('[benchmarks."rl.sac"]\nthreads = 1')  # That is not the usual one.
+    machine("measure", "--only", "rl.sac.reference")
     found = machine.json(*EXPLAIN, "1s", "--", *python(machine, code))
     like, usual = found["like"], run["metrics"]["rl.sac.reference.cpu"]["value"]
     assert (like["run"], like["differences"]) == (run["id"], ["steps Hopper-v5"])

@@ -5,7 +5,7 @@ import pytest
 from builders import POLICY, judged, run, steady
 from rlperf_core.analysis.advice import advise
 from rlperf_core.analysis.compare import compare
-from rlperf_core.benchmarks.rl.likeness import like_workload, likeness
+from rlperf_core.benchmarks.rl.likeness import USUAL_KEYS, like_workload, likeness
 from rlperf_core.document import Shares
 from rlperf_core.records.explanation import PHASES, Counted, Explanation, Split
 from rlperf_core.records.results import Measurement
@@ -59,7 +59,11 @@ def test_more_cores_help_environments_only_while_some_wait_for_one(workers, core
 
 @pytest.mark.parametrize(
     ("load", "card"),
-    [(0.05, "would not help"), (0.5, "can gain 2.00× at most"), (None, "can gain 4.00× at most")],
+    [
+        (0.05, "would not help, since this one waits for the host's small calls 95% of the time"),
+        (0.5, "can gain 2.00× at most"),
+        (None, "can gain 4.00× at most"),
+    ],
 )
 def test_a_faster_card_helps_only_for_the_time_in_which_this_one_works(load, card):
     record = run({USUAL: 1000})
@@ -124,6 +128,7 @@ def job(environment, rate=100, batch=1, rollout=1, updates=3.0):
         ("CartPole-v1", 128, "PPO on CartPole"),
         ("AntMaze_UMaze-v5", 1, None),
         ("Warehouse", 128, None),
+        ("ALE/Pong-v5", 4, None),
     ],
 )
 def test_a_job_is_matched_by_its_environment_and_its_way_of_learning(environment, rollout, like):
@@ -147,6 +152,7 @@ def test_a_job_is_matched_by_its_environment_and_its_way_of_learning(environment
 def test_a_speed_is_called_normal_or_low_only_where_the_two_are_alike(found, said):
     record = run({SAC: 100, "rl.sac.tuned.cpu": 150}, gpus=[])
     timed(record, SAC, (0.04, 0.06, 0.9), {"envs": 1}, updates=300)
+    record.benchmark(SAC).key = USUAL_KEYS[like_workload(found)]
     found.like = likeness(found, like_workload(found), POLICY.figures(record))
     assert f"as usually written at 100 steps/s ({SAC}), and tuned at 150." in in_brief(found)
     assert said in in_brief(found)

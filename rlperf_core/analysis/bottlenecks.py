@@ -17,7 +17,7 @@ from rlperf_core.records.explanation import (
 _WORTH_NAMING = 0.3  # A phase beside the largest.
 _SMALL_BATCH, _SMALL_CALL_SECONDS = 32, 0.005
 _WORTH_A_WORKER_SECONDS = 0.0005  # A step. A pipe to a worker costs a good part of that.
-_WAITS_MUCH, _IDLE_CARD, _BUSY_CARD = 0.15, 0.3, 0.8
+_WAITS_MUCH, IDLE_CARD, _BUSY_CARD = 0.15, 0.3, 0.8
 _GROWTH = 0.1  # Of the earlier time of a step.
 
 
@@ -78,7 +78,7 @@ def _of_the_machine(usage: Usage, found: Explanation) -> Iterator[Bottleneck]:
             gain=most_gain(usage.waiting),
         )
     loads = [card.load for card in usage.cards if card.load is not None]
-    if loads and max(loads) < _IDLE_CARD and 0.8 <= usage.cpus <= 1.5:
+    if loads and max(loads) < IDLE_CARD and 0.8 <= usage.cpus <= 1.5:
         yield Bottleneck(
             kind="idle_gpu",
             title="One busy core beside an idle GPU",

@@ -15,7 +15,7 @@ from rlperf_core import environ
 from rlperf_core.analysis.bottlenecks import bottlenecks
 from rlperf_core.analysis.figures import Figures
 from rlperf_core.benchmarks.families import identify
-from rlperf_core.benchmarks.rl.likeness import like_workload, likeness
+from rlperf_core.benchmarks.rl.likeness import USUAL_KEYS, like_workload, likeness
 from rlperf_core.config.settings import Duration, Section, Settings
 from rlperf_core.errors import UsageError
 from rlperf_core.home import Home
@@ -108,13 +108,20 @@ def _as_figures(found: Explanation) -> BenchmarkResult:
 
 def _like(found: Explanation, machine: str, records: Records) -> Likeness | None:
     """Look for the like workload in the machine's last runs. A quick one has none."""
-    if not (workload := like_workload(found)):
+    if not found.steps_per_second or not (workload := like_workload(found)):
         return None
     rows = [row for row in records.rows(machine) if row.profile in ("standard", "full")]
     wanted = (workload._asdict() | {"variant": "reference"}).items()
     for summary in records.summaries_of(reversed(rows[-_RUNS_SEARCHED:])):
-        if any(each.sound and wanted <= each.labels.items() for each in summary.entries.values()):
-            return likeness(found, workload, Figures(records.load(summary.id), identify))
+        usual = (x for x in summary.entries.values() if x.sound and x.key == USUAL_KEYS[workload])
+        if any(wanted <= each.labels.items() for each in usual):
+            if like := likeness(found, workload, Figures(records.load(summary.id), identify)):
+                return like
+            break
+    found.notes.append(
+        f"To see whether that speed is normal, let `rlperf run` measure {workload.in_full} on this "
+        "machine, and explain it again."
+    )
     return None
 
 

@@ -65,12 +65,14 @@ _TOPICS = {
     "disk": "^disk|custom",
     "torch": "^gpu|matmul|^rl|reference|custom",
 }
-# The environments that cost about what each built-in task does.
+# The environments that are of the same kind as each built-in task.
 _LIKE_TASKS = {
-    "Pong": r"^ALE/|NoFrameskip|Deterministic-v|^Atari\w+EnvPool",
+    "Pong": r"^ALE/|^Pong-v|NoFrameskip|Deterministic-v|^Atari\w+EnvPool",
     "HalfCheetah": r"^(HalfCheetah|Hopper|Walker2d|Ant|Humanoid(Standup)?|Swimmer)(-v|\w+EnvPool)",
     "CartPole": r"^(CartPole|Acrobot|MountainCar)(-v|\w+Env)",
 }
+# Those that are stepped just as it is. EnvPool's name does not say which Atari game it plays.
+_SAME_TASKS = r"Atari\w+EnvPool|(HalfCheetah|CartPole)-v\d"
 _LOW_LEVEL = ("gpu", "cpu", "disk", "network")
 
 
@@ -150,6 +152,10 @@ def guess(metric: str) -> Guess:
 def like_task(environment: str) -> str | None:
     """The built-in task that is most like a user's environment, by its id or its class's name."""
     return next((task for task, ids in _LIKE_TASKS.items() if re.search(ids, environment)), None)
+
+
+def is_built_in_task(environment: str) -> bool:
+    return bool(re.fullmatch(_SAME_TASKS, environment))
 
 
 def unit_of(metric: str) -> str | None:

@@ -56,7 +56,8 @@ class TunedAtari(_OnPong, Solving):
         return _tuned(recipe, device, cpus, seed)
 
     def expected_seconds(self, context: Context) -> float:
-        return super().expected_seconds(context) + self.seeds * 3000 / context.hardware.cpu.usable
+        cpus = min(context.hardware.cpu.usable, 16)  # With more, the card is the limit.
+        return super().expected_seconds(context) + self.seeds * 3000 / cpus
 
 
 def _tuned(recipe: "Recipe", device: "torch.device", cpus: int, seed: int) -> "Learner":

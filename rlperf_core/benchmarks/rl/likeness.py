@@ -4,13 +4,22 @@ from collections.abc import Iterator
 
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.wording import count, number
+from rlperf_core.benchmarks.rl.atari import Atari
 from rlperf_core.benchmarks.rl.family import Training, Workload
+from rlperf_core.benchmarks.rl.locomotion import Locomotion
+from rlperf_core.benchmarks.rl.ppo import Reference
+from rlperf_core.benchmarks.rl.sac import Sac
 from rlperf_core.records.explanation import Counted, Explanation, Likeness
-from rlperf_core.records.names import like_task
+from rlperf_core.records.names import is_built_in_task, like_task
 
 # An off-policy learner turns to its optimiser every few steps, and PPO after a rollout.
 _SHORTEST_ROLLOUT = 16
 _ALIKE_WITHIN = 1.5  # Times as many, or as few.
+# A reference whose parameters the user has changed has another key, and is no yardstick.
+USUAL_KEYS = {
+    Workload(each.algorithm, each.task): each.key()
+    for each in (Reference(name="x"), Atari(name="x"), Locomotion(name="x"), Sac(name="x"))
+}
 
 
 def like_workload(found: Explanation) -> Workload | None:
@@ -18,13 +27,17 @@ def like_workload(found: Explanation) -> Workload | None:
     if not counted or not counted.iterations or not (task := like_task(counted.environment)):
         return None
     calls = counted.calls or counted.steps / max(1, counted.workers)
-    return Workload("sac" if calls / counted.iterations < _SHORTEST_ROLLOUT else "ppo", task)
+    workload = Workload("sac" if calls / counted.iterations < _SHORTEST_ROLLOUT else "ppo", task)
+    return workload if workload in USUAL_KEYS else None
 
 
 def likeness(found: Explanation, workload: Workload, run: Figures) -> Likeness | None:
     """Set the job beside this run's reference of that workload, on the job's device if it can."""
     references = run.of(Training, **workload._asdict(), variant="reference")
-    usable = [each for each in references if each.is_sound and each.result.split]
+    usable = [
+        each for each in references if each.is_sound and each.result.key == USUAL_KEYS[workload]
+    ]
+    usable = [each for each in usable if each.result.split]  # Earlier releases timed no phases.
     if not usable or not found.counted or not found.steps_per_second:
         return None
     on_gpu = bool(found.usage and found.usage.cards)
@@ -44,7 +57,7 @@ def likeness(found: Explanation, workload: Workload, run: Figures) -> Likeness |
 
 def _differences(counted: Counted, on_gpu: bool, like: Figure) -> Iterator[str]:
     """Yield what the job does otherwise, each as a phrase that can follow "yours"."""
-    if str(like.labels["task"]) not in counted.environment:
+    if not is_built_in_task(counted.environment):
         yield f"steps {counted.environment}"
     if on_gpu != bool(like.numbers):
         yield f"runs on {'a GPU' if on_gpu else 'the CPU'}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from rlperf_core.analysis.bottlenecks import at_most, most_gain
+from rlperf_core.analysis.bottlenecks import IDLE_CARD, at_most, most_gain
 from rlperf_core.analysis.figures import Figure
 from rlperf_core.records.explanation import Phase, Split
 
@@ -24,14 +24,16 @@ def _with_better_hardware(figure: Figure, split: Split) -> str:
     networks = split.phases["acting"] + split.phases["learning"]
     shared = sum(split.phases[phase] for phase in _spread_over_cores(figure))
     gains = {"twice the cores": most_gain(shared / 2)}
+    load = figure.conditions.card_load
     if figure.numbers:
         # A faster card shortens only the time in which this one works.
-        load = figure.conditions.card_load
         on_card = 1 if figure.labels["variant"] == "warp" else networks
         gains["a faster card"] = most_gain(on_card if load is None else min(load, on_card))
     elif figure.labels["variant"] != "reference" or _takes_all_cores(figure):
         gains["a GPU"] = most_gain(networks)
     said = [f"{what} {_can_gain(gain)}" for what, gain in gains.items()]
+    if figure.numbers and load is not None and load < IDLE_CARD:
+        said[-1] += f", since this one waits for the host's small calls {1 - load:.0%} of the time"
     return ", and ".join([*said, "its calls are too small for a GPU"][:2])
 
 
@@ -52,7 +54,9 @@ def _spread_over_cores(figure: Figure) -> Iterator[Phase]:
     if "workers" in settings and settings["workers"] < settings["envs"]:
         yield "environment"
     if not figure.numbers and _takes_all_cores(figure) and (result.threads or 0) < MOST_THREADS:
-        yield from ("acting", "learning")
+        yield "learning"
+        if figure.labels["variant"] == "reference":  # The tuned ones act in calls too small for it.
+            yield "acting"
 
 
 def cost_of_bandwidth(training: Figure, now: float, before: float) -> float | None:

@@ -1,9 +1,9 @@
 """PPO on HalfCheetah."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from rlperf_core.benchmarks.physics.warp import NeedsWarp
 from rlperf_core.benchmarks.rl.phased import Phased, Solving
@@ -40,16 +40,17 @@ class TunedLocomotion(Solving):
     envs: int = Field(128, ge=2)
     steps: int = Field(16, ge=1)
     epochs: int = Field(4, ge=1)
-    minibatches: int = Field(4, ge=1)
+    minibatches: int = Field(4, ge=1, validate_default=True)
     learning_rate: float = Field(3e-3, gt=0)
     score: float = 1000
     most_steps: int = Field(2_000_000, ge=1)
 
-    @model_validator(mode="after")
-    def _has_equal_minibatches(self) -> Self:
-        if self.envs * self.steps % (2 * self.minibatches):
+    @field_validator("minibatches")
+    @classmethod
+    def _divides_the_rollout(cls, minibatches: int, given: ValidationInfo) -> int:
+        if given.data.get("envs", 0) * given.data.get("steps", 0) % (2 * minibatches):
             raise ValueError("envs × steps must be a multiple of twice the minibatches")
-        return self
+        return minibatches
 
     def cheetahs(self, device: "torch.device", cpus: int) -> "Cheetahs":
         from rlperf_core.benchmarks.rl.learners.cheetahs import CpuCheetahs

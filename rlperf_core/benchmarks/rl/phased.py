@@ -1,5 +1,6 @@
 """A benchmark of a learner that times its own phases."""
 
+import gc
 import math
 import time
 from abc import abstractmethod
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
     from rlperf_core.benchmarks.rl.learners.learner import Learner
 
-_CURVE_POINTS = 50
+_CURVE_POINTS, _COPIES_IN_A_ROW = 50, 20
 
 
 class Phased(Benchmark):
@@ -118,6 +119,7 @@ class Solving(Phased):
         """Train from scratch until the score is reached. Only training is timed."""
         import torch
 
+        gc.collect()  # The last seed's learner still holds its memory.
         torch.manual_seed(seed)
         seconds, curve = 0.0, []
         with closing(self.solver(device, cpus, seed)) as learner:
@@ -166,9 +168,11 @@ def _seconds_for(copies: "list[tuple[torch.Tensor, torch.Tensor]]") -> float:
     """Time a step's copies alone. Within the training they hide among waits for other work."""
     import torch
 
+    queued = [(a, b, a.is_pinned() or b.is_pinned()) for a, b in copies] * _COPIES_IN_A_ROW
+
     def copy_all() -> None:
-        for source, target in copies:
-            target.copy_(source, non_blocking=source.is_pinned() or target.is_pinned())
+        for source, target, is_pinned in queued:
+            target.copy_(source, non_blocking=is_pinned)
         torch.cuda.synchronize()
 
-    return median(wall_timer(copy_all, 1) for _ in range(101))
+    return median(wall_timer(copy_all, 1) for _ in range(9)) / _COPIES_IN_A_ROW

@@ -1,5 +1,6 @@
 """What spares a GPU the host's delays: graphs, pinned memory and a fused optimiser."""
 
+import gc
 from collections.abc import Callable, Iterable
 
 import torch
@@ -30,6 +31,7 @@ class Graphed:
             torch.cuda.current_stream().wait_stream(side)
             return
         if self._replay is None:
+            gc.collect()  # To free an earlier learner's graph during the capture would spoil it.
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 self._work()

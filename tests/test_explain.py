@@ -208,6 +208,9 @@ SAC("MlpPolicy", "Hopper-v5", batch_size=8, policy_kwargs={"net_arch": [8]}).lea
     machine.env["OMP_NUM_THREADS"] = "1"
     run = machine.json("measure", "--only", "rl.sac.reference")
     assert not (machine.folder / "MUJOCO_LOG.TXT").exists()
+    record = machine.records.load(run["id"])
+    record.metrics["rl.sac.reference.cpu"].suspect = None  # Other tests keep the CPUs busy.
+    machine.records.save(record)
     machine.configure('[benchmarks."rl.sac"]\nthreads = 1')  # That is not the usual one.
     machine("measure", "--only", "rl.sac.reference")
     found = machine.json(*EXPLAIN, "1s", "--", *python(machine, code))

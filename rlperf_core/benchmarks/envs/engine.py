@@ -219,8 +219,9 @@ class Engine(Benchmark):
                 if disagree(gain, apart):
                     with self.open(thumb, meter.context) as afresh:
                         gain = long_duel(afresh, best)
-                meter.add("best.gain", Measurement(value=gain, unit="×"))
-                return True
+                if gain > 1:
+                    meter.add("best.gain", Measurement(value=gain, unit="×"))
+                return gain > 1
 
     def workload(
         self,

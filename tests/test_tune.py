@@ -5,15 +5,18 @@ import shlex
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from driving import COMMAND, eventually
 from rlperf_core import api
 from rlperf_core.errors import UsageError
+from rlperf_core.own import race
 from rlperf_core.own.candidates import Space
 from rlperf_core.own.copies import number_to_use
-from rlperf_core.records.searches import Copies
+from rlperf_core.own.figures import Outcome
+from rlperf_core.records.searches import Candidate, Copies
 
 TUNE = ["tune", "--no-publish", "--pattern", r"SPS: (\d+)"]
 LEARNS = """
@@ -52,6 +55,19 @@ def test_a_value_stays_one_word_and_a_name_with_no_place_is_a_variable():
 def test_a_bad_vary_is_refused(varied):
     with pytest.raises(UsageError, match="--vary"):
         Space.given(varied, ["true", "--envs={n}"])
+
+
+def test_a_race_with_time_for_few_runs_reaches_the_best_combination(monkeypatch):
+    def run(candidate, deadline):
+        clock[0] += 1
+        return Outcome([int(candidate.values["envs"]) / int(candidate.values["epochs"])])
+
+    clock, space = [0], Space.given(["envs=4,8,16,64", "epochs=4,2,8"], ["true"])
+    monkeypatch.setattr(race, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    candidates = [Candidate(values=values) for values in space.all]
+    race.note(candidates[0], run(candidates[0], 0))
+    (racing := race.Race(candidates, False, run, 1)).hold(deadline=5.5)
+    assert (racing.ranked()[0].values, clock) == ({"envs": "64", "epochs": "2"}, [5])
 
 
 def test_more_copies_are_advised_only_while_they_add_to_the_total():
@@ -118,7 +134,7 @@ def test_the_time_to_a_return_is_read_from_the_environment(machine):
 @pytest.mark.slow
 def test_ctrl_c_gives_the_best_so_far(machine):
     script = "[ {n} = 3 ] && touch waiting && sleep 60; echo SPS: {n}00"
-    words = [*COMMAND, *TUNE, "--vary", "n=1,2,3", "--json", "found.json", "sh", "-c", script]
+    words = [*COMMAND, *TUNE, "--vary", "n=1,3,2", "--json", "found.json", "sh", "-c", script]
     with subprocess.Popen(words, cwd=machine.folder, env=machine.env) as process:
         eventually((machine.folder / "waiting").exists)
         process.send_signal(signal.SIGINT)

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain, zip_longest
 from statistics import fmean, median
 
 from rlperf_core.analysis.detector import to_levels
@@ -13,9 +14,11 @@ from rlperf_core.records.searches import Candidate
 # One run differs from the next by 15% on a shared host. A candidate that is behind by more than
 # this after one run is dropped, and by less after more.
 _BEHIND = math.log(1.35)
-_HOPELESS = math.log(1.6)  # By its settings' effects when each was tried alone.
+_HOPELESS = math.log(1.6)  # By the sum of its values' effects.
 _MOST_ROUNDS = 6
 _HANGS_AFTER, _LEAST_PATIENCE = 5, 20  # Times the longest run so far, and seconds.
+
+Setting = tuple[str, str]  # A name and its value.
 
 
 class Race:
@@ -64,28 +67,36 @@ class Race:
             self.run_seconds.append(time.monotonic() - began)
         return True
 
-    def _changed(self, candidate: Candidate) -> list[tuple[str, str]]:
-        return [
-            each for each in candidate.values.items() if each not in self._all[0].values.items()
-        ]
+    def _climb(self, deadline: float) -> dict[Setting, float] | None:
+        """Try each value once, beside the best values so far. Return what each gains.
 
-    def _effect(self, single: Candidate) -> float:
-        """A value that crashed may run beside others, so those come last. A hang costs too much."""
-        if single.figures:
-            return self._level(single)
-        return -math.inf if single in self._hung else -_BEHIND
+        Users list values in order, so the last differ most from the start, and come first.
+        """
+        best, names = self._all[0], self._all[0].values
+        effects = dict.fromkeys(best.values.items(), 0.0)
+        by_name = (
+            [*dict.fromkeys((x, each.values[x]) for each in self._all)][:0:-1] for x in names
+        )
+        for name, value in filter(None, chain(*zip_longest(*by_name))):
+            tried = next(each for each in self._all if each.values == best.values | {name: value})
+            if not self._try(tried, deadline):
+                return None
+            # A value that crashed may run beside others, so those come late. A hang costs too much.
+            gain = -math.inf if tried in self._hung else -_BEHIND
+            gain = self._level(tried) - self._level(best) if tried.figures else gain
+            effects[name, value] = effects[name, best.values[name]] + gain
+            best = tried if gain > 0 else best
+        return effects
 
     def _first_round(self, deadline: float) -> None:
-        """Try each setting alone, and then their combinations, the most promising first."""
-        singles = [each for each in self._all if len(self._changed(each)) == 1]
-        if not all(self._try(each, deadline) for each in singles):
+        """Climb, and then try the other combinations, the most promising first."""
+        if not (effects := self._climb(deadline)):
             return
-        effects = {self._changed(each)[0]: self._effect(each) for each in singles}
 
         def promise(candidate: Candidate) -> float:
-            return sum(effects[setting] for setting in self._changed(candidate))
+            return sum(effects[setting] for setting in candidate.values.items())
 
-        rest = [each for each in self._all if len(self._changed(each)) > 1]
+        rest = [each for each in self._all if each.state == "not tried"]
         for each in sorted(rest, key=promise, reverse=True):
             is_hopeless = promise(each) < self._level(self.ranked()[0]) - _HOPELESS
             if is_hopeless or not self._try(each, deadline):

@@ -23,7 +23,8 @@ from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.run import Record
 from rlperf_core.records.searches import TUNE, Candidate, Tuning
 
-_FINAL_RUNS, _MOST_FOR_THE_FINAL = 12, 0.45  # The runs that are kept for it, and their most.
+# Runs that are kept for the final, and the most of the budget for them. An interval needs six.
+_FOR_THE_FINAL = ((12, 0.45), (6.5, 0.6))
 _OTHER_RATIO = 1.1  # Of two candidates' updates for each step.
 
 
@@ -62,7 +63,8 @@ class _Tuner:
         note(start := result.candidates[0], first)
         race = Race(result.candidates, result.lower_is_better, self._run, seconds)
         try:
-            race.hold(self._deadline - min(_FINAL_RUNS * seconds, _MOST_FOR_THE_FINAL * budget))
+            kept = max(min(runs * seconds, share * budget) for runs, share in _FOR_THE_FINAL)
+            race.hold(self._deadline - kept)
         finally:  # Ctrl-C leaves the best so far.
             winner = next(iter(race.ranked()), start)
             winner.state, result.winner = "won", winner.values

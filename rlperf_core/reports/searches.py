@@ -94,7 +94,7 @@ def tuning_tables(result: Tuning) -> Iterator[Block]:
     header = ("Place", *result.start, "In the race", "Runs", "Updates for 1,000 steps", "")
     yield Table(header, rows, "r" + "l" * len(result.start) + "rrr")
     if (left := sum(each.state == "not tried" for each in result.candidates)) and not result.error:
-        why = ": a value lost when it was tried alone, or the time was spent"
+        why = ": one of the values had lost already, or the time was spent"
         yield Paragraph(f"{count(left, 'candidate')} did not run{why * (not result.interrupted)}.")
 
 

@@ -66,8 +66,8 @@ def test_a_race_with_time_for_few_runs_reaches_the_best_combination(monkeypatch)
     monkeypatch.setattr(race, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     candidates = [Candidate(values=values) for values in space.all]
     race.note(candidates[0], run(candidates[0], 0))
-    (racing := race.Race(candidates, False, run, 1)).hold(deadline=5.5)
-    assert (racing.ranked()[0].values, clock) == ({"envs": "64", "epochs": "2"}, [5])
+    (racing := race.Race(candidates, False, run, 1)).hold(deadline=4.5)
+    assert (racing.ranked()[0].values, clock) == ({"envs": "64", "epochs": "2"}, [4])
 
 
 def test_more_copies_are_advised_only_while_they_add_to_the_total():
@@ -133,11 +133,11 @@ def test_the_time_to_a_return_is_read_from_the_environment(machine):
 
 @pytest.mark.slow
 def test_ctrl_c_gives_the_best_so_far(machine):
-    script = "[ {n} = 3 ] && touch waiting && sleep 60; echo SPS: {n}00"
-    words = [*COMMAND, *TUNE, "--vary", "n=1,3,2", "--json", "found.json", "sh", "-c", script]
+    script = "[ {n} = 2 ] && touch waiting && sleep 60; echo SPS: {n}00"
+    words = [*COMMAND, *TUNE, "--vary", "n=1,2,3", "--json", "found.json", "sh", "-c", script]
     with subprocess.Popen(words, cwd=machine.folder, env=machine.env) as process:
         eventually((machine.folder / "waiting").exists)
         process.send_signal(signal.SIGINT)
     found = json.loads((machine.folder / "found.json").read_text())
-    assert (process.returncode, found["best"], found["ratio"]) == (130, {"n": "2"}, None)
-    assert shlex.split(found["paste"])[-1].endswith("SPS: 200")
+    assert (process.returncode, found["best"], found["ratio"]) == (130, {"n": "3"}, None)
+    assert shlex.split(found["paste"])[-1].endswith("SPS: 300")

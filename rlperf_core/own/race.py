@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from itertools import chain, zip_longest
+from contextlib import suppress
 from statistics import fmean, median
 
 from rlperf_core.analysis.detector import to_levels
@@ -19,6 +19,19 @@ _MOST_ROUNDS = 6
 _HANGS_AFTER, _LEAST_PATIENCE = 5, 20  # Times the longest run so far, and seconds.
 
 Setting = tuple[str, str]  # A name and its value.
+
+
+def _from_the_ends(candidates: Sequence[Candidate]) -> list[Setting]:
+    """Return all but the starting values. The ends of each range tell most, and come first."""
+    start, depths = candidates[0].values, {}
+    for name in start:
+        values = list(dict.fromkeys(each.values[name] for each in candidates))
+        with suppress(ValueError):  # Words stay in the user's order.
+            values = sorted(values, key=float)
+        for at, value in enumerate(reversed(values)):
+            if value != start[name]:
+                depths[name, value] = min(at, len(values) - 1 - at)
+    return sorted(depths, key=depths.__getitem__)
 
 
 class Race:
@@ -68,16 +81,10 @@ class Race:
         return True
 
     def _climb(self, deadline: float) -> dict[Setting, float] | None:
-        """Try each value once, beside the best values so far. Return what each gains.
-
-        Users list values in order, so the last differ most from the start, and come first.
-        """
-        best, names = self._all[0], self._all[0].values
+        """Try each value once, beside the best values so far. Return what each gains."""
+        best = self._all[0]
         effects = dict.fromkeys(best.values.items(), 0.0)
-        by_name = (
-            [*dict.fromkeys((x, each.values[x]) for each in self._all)][:0:-1] for x in names
-        )
-        for name, value in filter(None, chain(*zip_longest(*by_name))):
+        for name, value in _from_the_ends(self._all):
             tried = next(each for each in self._all if each.values == best.values | {name: value})
             if not self._try(tried, deadline):
                 return None

@@ -60,7 +60,8 @@ OURS = {
     "sb3-dqn": "with_sb3.py DQN CartPole-v1",
     "benchmarl-mappo": "with_benchmarl.py",
 }
-TURN_SECONDS, START_UP_SECONDS = 0.25, 12
+TURN_SECONDS, START_UP_SECONDS = 0.1, 12
+LAST_TURNS = 3  # In these the watch ends, and py-spy writes its file.
 QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
@@ -158,31 +159,43 @@ def tree_of(pid: int) -> list[psutil.Process]:
     return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
-def cost(words: list[str], seconds: float) -> str:
-    """A watched and a plain run of one seed take turns, each with all its processes.
+def take_a_turn(tree: list[psutil.Process]) -> tuple[float, float]:
+    tell(tree, signal.SIGCONT)
+    began = time.time()
+    time.sleep(TURN_SECONDS)
+    ended = time.time()
+    tell(tree, signal.SIGSTOP)
+    return began, ended
 
-    py-spy makes up for the samples that it missed while it was stopped, so this overstates it.
+
+def cost(words: list[str], seconds: float) -> str:
+    """A watched and a plain run of one seed take turns from their start, with all their processes.
+
+    py-spy alone is never stopped. It would make up for the samples that it missed, all at once.
     """
     with (
-        owned(explain(["--", *words], 3600), env=with_stopwatch("0"), **QUIET) as watched,
+        owned(explain(["--", *words], seconds), env=with_stopwatch("0"), **QUIET) as watched,
         owned(words, env=with_stopwatch("1"), **QUIET) as plain,
     ):
-        while not any(process.name() == "py-spy" for process in tree_of(watched.pid)):
-            time.sleep(0.1)
-        trees, turns = [tree_of(watched.pid), tree_of(plain.pid)], [list[float](), list[float]()]
-        tell(trees[1], signal.SIGSTOP)
-        for turn in range(round(2 * seconds / TURN_SECONDS)):
-            tell(trees[side := turn % 2], signal.SIGCONT)
-            turns[side].append(time.time())
-            time.sleep(TURN_SECONDS)
-            turns[side].append(time.time())
-            tell(trees[side], signal.SIGSTOP)
-        for tree, process in zip(trees, (watched, plain), strict=True):
-            tell(tree, signal.SIGCONT)
-            process.send_signal(signal.SIGINT)
+        spies, turns = list[psutil.Process](), [list[float](), list[float]()]
+        while not spies:
+            trees = [tree_of(watched.pid), tree_of(plain.pid)]
+            with suppress(psutil.NoSuchProcess):
+                spies = [process for process in trees[0] if process.name() == "py-spy"]
+            for tree in trees:
+                take_a_turn(tree)
+        tell(spies, signal.SIGCONT)
+        trees[0].remove(spies[0])
+        while spies[0].is_running():
+            for tree, ends in zip(trees, turns, strict=True):
+                ends += take_a_turn(tree)
+        tell([*trees[0], *trees[1]], signal.SIGCONT)
+        plain.send_signal(signal.SIGINT)
+        for process in (watched, plain):
             process.wait(60)
     clocks = []  # Each run's own time at each of its events.
     for side, ends in enumerate(turns):
+        del ends[-2 * LAST_TURNS :]
         own = np.cumsum([0, *(np.diff(ends) * (np.arange(len(ends) - 1) % 2 == 0))])
         clocks.append(np.interp(events_in(str(side))[0], ends, own, left=np.nan, right=np.nan))
     shared = min(map(len, clocks))

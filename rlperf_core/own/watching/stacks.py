@@ -17,6 +17,7 @@ from rlperf_core.processes import owned
 
 # Each sample holds every thread of the job for a moment, so many threads get fewer samples.
 _MOST_RATE, _LEAST_RATE, _THREADS_A_SECOND = 45, 20, 600
+_ENOUGH_SAMPLES, _LEISURELY_RATE = 900, 5  # So many give a share within 3.3 points, 19 times in 20.
 _WANTED_SAMPLES, _HURRIED_RATE = 250, 200  # A watch of a few seconds needs a higher rate.
 _WRITING_SECONDS = 10
 _NO_PTRACE = (
@@ -54,7 +55,8 @@ def _rate(pid: int, seconds: float) -> int:
     affordable = _MOST_RATE
     with suppress(psutil.Error):
         affordable = min(affordable, _THREADS_A_SECOND // psutil.Process(pid).num_threads())
-    return max(_LEAST_RATE, affordable, min(_HURRIED_RATE, round(_WANTED_SAMPLES / seconds)))
+    usual = min(max(_LEAST_RATE, affordable), round(_ENOUGH_SAMPLES / seconds))
+    return max(_LEISURELY_RATE, usual, min(_HURRIED_RATE, round(_WANTED_SAMPLES / seconds)))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from rlperf_core.records.explanation import Explanation
 from rlperf_core.records.hardware import Hardware
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.025, 10
+_MOST_POLLS, _LONGEST_POLL = 300, 0.25  # Each takes a CPU from a job that uses all of them.
 _SETTLE_SECONDS = 0.5  # After the first step of a job that has no optimiser to wait for.
 _PATIENCE, _LEAST_PATIENCE = 2, 10  # Times the watching, and seconds, since its last import.
 _LONGEST_ITERATION = 4  # Times the watching.
@@ -54,8 +55,8 @@ class _Watch:
         self._printed = PrintedRate(re.compile(how.pattern)) if how.pattern else None
         self.found = Explanation()
 
-    def _poll(self) -> Reading:
-        heard = self._job.listen(_POLL_SECONDS)
+    def _poll(self, seconds: float = _POLL_SECONDS) -> Reading:
+        heard = self._job.listen(seconds)
         if self._printed:
             self._printed.add(heard)
         return self._counters.read()
@@ -131,13 +132,14 @@ class _Watch:
         first = last = total(reading)
         moments, whole, end = [Moment(began, reading)], 0, began + self._how.seconds
         limit = began + _LONGEST_ITERATION * self._how.seconds if first.iterations else end
+        pause = min(_LONGEST_POLL, max(_POLL_SECONDS, self._how.seconds / _MOST_POLLS))
         while not self._job.is_over:
-            counts, now = total(reading := self._poll()), time.monotonic()
+            counts, now = total(reading := self._poll(pause)), time.monotonic()
             if counts != last or now >= limit:
                 moments.append(Moment(now, reading))
             if counts.iterations > last.iterations:
                 period = (now - began) / (counts.iterations - first.iterations)
-                whole, limit = len(moments), end + 2 * period + _POLL_SECONDS
+                whole, limit = len(moments), end + 2 * period + pause
                 if now + period > end:
                     break
             elif now >= limit:  # It has stalled, or it has no iterations.

@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -55,6 +56,12 @@ def pytest_configure(config):
 def _fresh_interpreters(request, monkeypatch):
     if request.node.get_closest_marker("fresh"):
         monkeypatch.delenv(warm.FOLDER)
+
+
+@pytest.fixture(autouse=True)
+def _own_search_path(monkeypatch):
+    """A benchmark adds its side environment to the path, where later tests would find it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture

@@ -74,8 +74,7 @@ def test_a_users_scene_gives_a_sweep_unless_it_overflows(xml, room, said, ready,
 
 
 @pytest.mark.slow
-def test_trajectories_that_leave_mujocos_are_refused(ready, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_trajectories_that_leave_mujocos_are_refused(ready):
     assert Warp.side_environment.packages(ready.environments)
     simulator = Warp(name="x")._simulator(ready)
     workload = simulator.workload(8, steered=True)

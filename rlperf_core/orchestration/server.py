@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from rlperf_core.home import Home
 from rlperf_core.orchestration.profiles import configured_url
 from rlperf_core.processes import free_port, owned, python_module, wait_until_serving
 
+_LOOK_SECONDS = 0.5
 _SERVICE = "PREFECT_SERVER_SERVICES_{}_ENABLED"
 # Each polls the database, on the CPUs that are being measured, for features that we do not use.
 _NEVER_NEEDED = ("PAUSE_EXPIRATIONS", "FOREMAN")
@@ -98,8 +100,10 @@ def _stop_retrying_after(pid: int) -> None:
     client = get_current_settings().client
 
     def watch() -> None:
-        with suppress(ChildProcessError):
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        with suppress(psutil.NoSuchProcess):
+            server = psutil.Process(pid)
+            while server.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_LOOK_SECONDS)
         client.max_retries = 0
 
     threading.Thread(target=watch, daemon=True).start()

@@ -208,6 +208,7 @@ SAC("MlpPolicy", "Hopper-v5", batch_size=8, policy_kwargs={"net_arch": [8]}).lea
     machine.env["OMP_NUM_THREADS"] = "1"
     run = machine.json("measure", "--only", "rl.sac.reference")
     assert not (machine.folder / "MUJOCO_LOG.TXT").exists()
+    assert run["metrics"]["rl.sac.reference.cpu.update_ratio"]["value"] == 3
     record = machine.records.load(run["id"])
     record.metrics["rl.sac.reference.cpu"].suspect = None  # Other tests keep the CPUs busy.
     machine.records.save(record)

@@ -151,7 +151,7 @@ def test_a_job_is_matched_by_its_environment_and_its_way_of_learning(environment
 )
 def test_a_speed_is_called_normal_or_low_only_where_the_two_are_alike(found, said):
     record = run({SAC: 100, "rl.sac.tuned.cpu": 150}, gpus=[])
-    timed(record, SAC, (0.04, 0.06, 0.9), {"envs": 1}, updates=300)
+    timed(record, SAC, (0.04, 0.06, 0.9), {"envs": 1}, updates=100, update_ratio=3)
     record.benchmark(SAC).key = USUAL_KEYS[like_workload(found)]
     found.like = likeness(found, like_workload(found), POLICY.figures(record))
     assert f"as usually written at 100 steps/s ({SAC}), and tuned at 150." in in_brief(found)

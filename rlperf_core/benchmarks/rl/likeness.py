@@ -66,8 +66,8 @@ def _differences(counted: Counted, on_gpu: bool, like: Figure) -> Iterator[str]:
         yield f"has {count(ours, 'environment')}, not {envs}"
     elif counted.workers:
         yield "steps them in workers"
-    if updates := like.extra("updates"):
-        mine, usual = 1000 * counted.updates / counted.steps, 1000 * updates.value / like.value
+    if updates := like.extra("update_ratio"):
+        mine, usual = 1000 * counted.updates / counted.steps, 1000 * updates.value
         if _are_unlike(mine, usual):
             mine, usual = (float(f"{each:.2g}") for each in (mine, usual))
             yield f"makes {number(mine)} updates in 1,000 steps, not {number(usual)}"

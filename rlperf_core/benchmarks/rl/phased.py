@@ -156,6 +156,8 @@ def _details(learner: "Learner") -> dict[str, Measurement | Curve]:
     whole = sum(learner.watch.seconds.values())
     found = Explanation(phases=_split(learner).phases, updates_per_second=learner.updates / whole)
     details: dict[str, Measurement | Curve] = dict(figures_of(found))
+    # From counts, since the two rates are averaged in different ways.
+    details["update_ratio"] = Measurement(value=learner.updates / learner.steps, unit="a step")
     if learner.device.type == "cuda" and (copies := learner.copies()):
         rounds = learner.steps / learner.envs / whole  # In a second.
         sent = sum(source.nbytes for source, target in copies if target.is_cuda)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from simulation import state
 
 _LARGE = 2**20
+_IDLE_AFTER = 0.05  # Seconds without work, as when a card waits for a sibling to start.
 _NO_SHARED_MEMORY = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.28.9
 ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.
 Last error:
@@ -34,12 +35,14 @@ class Card:
     def __init__(self, device):
         self.device, self.clock, self.products, self.is_wrong = device, 0.0, 0, False
         self._began = self._waited = None
-        self._opened = time.monotonic()
+        self._heated, self._used = 0.0, time.monotonic()
         state.open_context(device)
 
     def rate(self, name):
-        """`fades_to` is the share of its speed that is left after `fades_in` seconds."""
-        faded = min(1, (time.monotonic() - self._opened) / self.device.get("fades_in", math.inf))
+        """`fades_to` is the share of its speed that is left after `fades_in` seconds of work."""
+        now = time.monotonic()
+        self._heated, self._used = self._heated + min(now - self._used, _IDLE_AFTER), now
+        faded = min(1, self._heated / self.device.get("fades_in", math.inf))
         return self.device["rates"][name] * (1 - faded * (1 - self.device.get("fades_to", 1)))
 
     def queue(self, seconds, target, inputs, work):

@@ -40,7 +40,7 @@ def test_two_cards_burn_at_once_for_as_long_as_the_budget_and_are_plotted(machin
 
 
 def test_a_burn_names_the_card_that_fades_and_falls_behind_its_sibling(machine):
-    machine.simulate(host(H100, changed(H100, fades_to=0.55, fades_in=2)))
+    machine.simulate(host(H100, changed(H100, fades_to=0.52, fades_in=2.8)))
     record = machine.json(*BURN, "--budget", "4s")
     assert [(f["kind"], f["metrics"]) for f in record["findings"]] == [
         ("sibling", ["gpu1.burn.sustained"]),

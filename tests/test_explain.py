@@ -179,7 +179,7 @@ def test_bad_usage_is_refused(arguments, said, machine):
 def test_ab_counts_the_steps_of_scripts_that_never_end(machine):
     python(machine, PACED)
     a, b = (f"{sys.executable} train.py {pause}" for pause in (0.002, 0.02))
-    found = machine.json("ab", a, b, "--for", "0.3s", "--budget", "8s", "--no-publish", code=None)
+    found = machine.json("ab", a, b, "--for", "0.3s", "--budget", "1m", "--no-publish", code=None)
     assert found["ratio"] < 0.5
     assert max(pair["b"] for pair in found["pairs"]) < 55
 

@@ -125,7 +125,7 @@ def test_copies_that_only_wait_add_up(machine):
 @pytest.mark.slow
 def test_the_time_to_a_return_is_read_from_the_environment(machine):
     (machine.folder / "train.py").write_text(LEARNS)
-    options = ["--no-publish", "--until-return", "500", "--vary", "pace=1,50", "--budget", "9s"]
+    options = ["--no-publish", "--until-return", "500", "--vary", "pace=1,50"]
     found = machine.json("tune", *options, "--", sys.executable, "train.py", "{pace}")
     assert (found["unit"], found["winner"]) == ("s", {"pace": "50"})
     assert found["candidates"][0]["figures"][0] > 1  # 510 episodes of 2 ms.

@@ -295,8 +295,8 @@ def bisect(
     return record.bisection
 
 
-def health(*, home: str | Path | None = None) -> "Health":
-    """The cards' state, with no load, whatever the verdict."""
+def health(*, config: str | Path | None = None, home: str | Path | None = None) -> "Health":
+    """The state of the cards and ports, with no load, whatever the verdict."""
     from rlperf_core.pipeline.health import check_health
 
-    return check_health(_records(home).home)
+    return check_health(_records(home).home, _settings(config).ignore_ports)

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +32,30 @@ class Home:
                 f"Cannot write to the home {self.root}: {error.strerror}. "
                 "Pick another with --home or RLPERF_HOME."
             ) from error
+
+    @contextmanager
+    def as_its_owner(self, topic: str) -> Iterator[None]:
+        """Have root use another user's home as that user, who can then use what it wrote.
+
+        The notes on `topic` are first given to that user, in case root has made them earlier.
+        """
+        user, group = os.geteuid(), os.getegid()
+        owner = self.root.stat() if user == 0 and self.root.is_dir() else None
+        if not owner or owner.st_uid == user:
+            yield
+            return
+        with suppress(OSError):
+            os.lchown(self.root / topic, owner.st_uid, owner.st_gid)
+        try:
+            with suppress(OSError):  # A container may lack the right.
+                os.setegid(owner.st_gid)
+                os.seteuid(owner.st_uid)
+            if not os.access(self.root, os.W_OK, effective_ids=True):  # It lies under /root, say.
+                os.seteuid(user)
+            yield
+        finally:
+            os.seteuid(user)
+            os.setegid(group)
 
     def note(self, topic: str, machine: str) -> Path:
         """A file for a little state about one machine. Its name may hold any character."""

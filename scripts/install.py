@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pip_sources
 import torch_builds
@@ -25,8 +25,19 @@ STAMP = VENV / "rlperf-install.json"
 # Another torch has its own requirements on these.
 TIED_TO_TORCH = {"torch", "torchvision", "sympy", "mpmath", "networkx", "fsspec", "setuptools"}
 UV = "uv>=0.13,<1"
+# All that `rlperf health` imports.
+FOR_HEALTH = [
+    "charset-normalizer",
+    "nvidia-ml-py",
+    "prometheus-client",
+    "psutil",
+    "pydantic",
+    "rich",
+    "typer",
+]
 
 Torch = dict[str, str]
+Part = Literal["health", "product", "dev"]
 
 
 class Refusal(Exception):
@@ -92,9 +103,10 @@ def pins_to_try(torch: str | None, ours: list[str], theirs: list[str]) -> Iterat
         yield [torch] if torch and "torch" not in named else []
 
 
-def install(python: str, kept: Torch | None, dev: bool, fresh: bool, work: Path) -> None:
+def install(python: str, kept: Torch | None, part: Part, fresh: bool, work: Path) -> None:
+    what = "what `rlperf health` needs" if part == "health" else "rlperf"
     say(
-        f"Installing rlperf into {VENV}"
+        f"Installing {what} into {VENV}"
         + (f", with torch {kept['version']} kept." if kept else ".")
     )
     STAMP.unlink(missing_ok=True)
@@ -112,8 +124,7 @@ def install(python: str, kept: Torch | None, dev: bool, fresh: bool, work: Path)
         [*pip, "install", "--quiet", "--target", work / "uv", UV], stderr=subprocess.DEVNULL
     )
     with getting_uv:
-        torch = None if kept else torch_to_install(pip, tested, config)
-    wanted = ["--editable", ".[dev]" if dev else ".", "--constraint", str(work / "pins.txt")]
+        torch = None if kept or part == "health" else torch_to_install(pip, tested, config)
     if getting_uv.returncode:
         say("pip's sources have no uv, so pip does the work. This takes a few minutes, once.")
         command, environment = [*pip, "--python", PYTHON, "install", "--quiet"], dict(os.environ)
@@ -125,13 +136,24 @@ def install(python: str, kept: Torch | None, dev: bool, fresh: bool, work: Path)
             (work / "kept.txt").write_text("torch\ntorchvision\n")
             command += ["--excludes", str(work / "kept.txt")]
         # Otherwise Python compiles only what it imports, which is a small part and much sooner.
-        if sys.flags.dont_write_bytecode or dev:
+        if sys.flags.dont_write_bytecode or part != "product":
             command.append("--compile-bytecode")
-    for pins in pins_to_try(torch, ours, pip_sources.constraint_lines(config)):
+    command += ["--constraint", str(work / "pins.txt")]
+    tries = list(pins_to_try(torch, ours, pip_sources.constraint_lines(config)))
+    if part == "health":
+        run_installer([*command, *FOR_HEALTH], environment, tries, work)
+        run_installer([*command, "--no-deps", "--editable", "."], environment, tries, work)
+    else:
+        wanted = ["--editable", ".[dev]" if part == "dev" else ".", "pip"]
+        run_installer([*command, *wanted], environment, tries, work)
+
+
+def run_installer(
+    command: list[str], environment: dict[str, str], tries: list[list[str]], work: Path
+) -> None:
+    for pins in tries:
         (work / "pins.txt").write_text("\n".join(pins) + "\n")
-        done = subprocess.run(
-            [*command, *wanted, "pip"], cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
-        )
+        done = subprocess.run(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
         if not done.returncode:
             return
     say(re.sub(r"(?<=://)[^/\s]+@", "***@", done.stderr))
@@ -148,17 +170,24 @@ def main() -> None:
         is_intact = have.get("root") == str(ROOT) and all(
             (VENV / "bin" / name).exists() for name in ("python", "rlperf")
         )
+        is_whole = is_intact and not have.get("only_health")
+        only_health = "--health" in sys.argv and not is_whole
         keep = os.environ.get("RLPERF_KEEP_TORCH")
-        is_settled = is_intact and keep is None
-        python, kept = (sys.executable, have["torch"]) if is_settled else torch_to_keep(keep)
-        dev = "--no-dev" not in sys.argv or (is_intact and have.get("dev", True))
+        if only_health or (is_whole and keep is None):
+            python, kept = sys.executable, have["torch"] if is_whole else None
+        else:
+            python, kept = torch_to_keep(keep)
+        is_asked = not {"--no-dev", "--health"} & set(sys.argv)
+        dev = is_asked or (is_whole and have.get("dev", True))
         inputs = b"".join(
             (ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")
         )
         digest = hashlib.sha256(inputs).hexdigest()
         want = {"root": str(ROOT), "torch": kept, "inputs": digest, "dev": dev}
+        want |= {"only_health": True} if only_health else {}
         if not is_intact or have != want:
-            install(python, kept, dev, not is_intact or have["torch"] != kept, Path(work))
+            part: Part = "health" if only_health else "dev" if dev else "product"
+            install(python, kept, part, not is_intact or have["torch"] != kept, Path(work))
             STAMP.write_text(json.dumps(want))
 
 

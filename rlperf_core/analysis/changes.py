@@ -28,6 +28,15 @@ def _gpu_facts(hardware: Hardware) -> dict[str, object]:
     return found
 
 
+def _port_facts(hardware: Hardware) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for port in hardware.ports or ():
+        rate = f"{port.gbps:g} Gb/s" if port.gbps else "up"
+        found[f"{port.name} link"] = rate if port.is_up else "down"
+        found[f"{port.name} firmware"] = port.firmware
+    return found
+
+
 def _by_topic(hardware: Hardware, software: Mapping[str, str]) -> Iterator[tuple[Topic, _Facts]]:
     """Nothing here varies while a machine is left alone: no clocks, link state or free space."""
     cpu = hardware.cpu
@@ -47,6 +56,7 @@ def _by_topic(hardware: Hardware, software: Mapping[str, str]) -> Iterator[tuple
     yield None, host
     yield "disk", {"disk": hardware.disk.model, "file system": hardware.disk.filesystem}
     yield "gpu", _gpu_facts(hardware)
+    yield "port", _port_facts(hardware)
     yield "software", software
 
 
@@ -79,6 +89,8 @@ def differences(before: Record, after: Record) -> Iterator[Change]:
         if fact == "memory GB" and old and new and abs(float(new) / float(old) - 1) < _MEMORY_SLACK:
             continue
         if topics[fact] == "software" and not all(_records(run, fact) for run in (before, after)):
+            continue
+        if topics[fact] == "port" and None in (before.hardware.ports, after.hardware.ports):
             continue
         if old != new:
             yield Change(fact=fact, before=old, after=new, topic=topics[fact])

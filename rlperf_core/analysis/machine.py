@@ -12,6 +12,8 @@ from rlperf_core.analysis.card_health.examination import (
     not_checked,
 )
 from rlperf_core.analysis.figures import Figure, Figures
+from rlperf_core.analysis.nodes import node_findings, node_notes
+from rlperf_core.analysis.ports import PortExamination, examine_ports
 from rlperf_core.analysis.wording import count, listing
 from rlperf_core.records.health import CardState
 from rlperf_core.records.results import Others
@@ -35,6 +37,9 @@ def machine_findings(run: Figures, history: History, lost: Collection[str]) -> I
         if not _is_normal(finding, record, history, lost):
             yield finding
     yield from _missing(record, history)
+    yield from node_findings(record.group) if record.group else ()
+    on_ports = (finding for port in _ports(record) for finding in port.findings)
+    yield from {(f.kind, f.severity, *f.ports): f for f in on_ports}.values()
 
 
 def machine_notes(record: Record) -> Iterator[str]:
@@ -42,6 +47,17 @@ def machine_notes(record: Record) -> Iterator[str]:
     cards = [latest[number] for number in sorted(latest)]
     yield from dict.fromkeys(note for each in cards for note in each.notes)
     yield from not_checked(cards)
+    yield from node_notes(record.group) if record.group else ()
+    yield from dict.fromkeys(note for port in _ports(record) for note in port.notes)
+    if record.health and record.health.not_stored:
+        yield record.health.not_stored
+
+
+def _ports(record: Record) -> Iterator[PortExamination]:
+    if checkup := record.health:
+        earlier = [checkup.previous_ports, *checkup.ports]
+        for reading, before in zip(checkup.ports, earlier, strict=False):
+            yield from examine_ports(reading, before, record.hardware)
 
 
 def _is_normal(finding: Finding, record: Record, history: History, lost: Collection[str]) -> bool:
@@ -114,6 +130,8 @@ def _faults(record: Record) -> Iterator[Finding]:
 
 def _missing(record: Record, history: History) -> Iterator[Finding]:
     """Only a warning: a container or a job may simply have been given other cards."""
+    if record.group:  # The hardware is that of whichever node was rank 0.
+        return
     now = len(record.hardware.gpus)
     if (record.hardware.gpu_error and not now) or not any(r.gpus_used for r in record.benchmarks):
         return

@@ -49,6 +49,10 @@ class Standing(Member):
     wrong: list[Wrong] = []
     notes: list[str] = []
 
+    def add(self, wrong: Wrong) -> None:
+        self.wrong = sorted([*self.wrong, wrong], key=lambda x: _GRAVEST_FIRST.index(x.verdict))
+        self.verdict, self.summary = self.wrong[0].verdict, self.wrong[0].message
+
 
 def _usual_gap(rows: Sequence[Row]) -> float | None:
     """A few runs by hand, minutes apart, do not count against a schedule of hours."""

@@ -15,6 +15,7 @@ from rlperf_core.benchmarks.lowlevel.transfer import (
     TransferAfterTraining,
     TransferDuringTraining,
 )
+from rlperf_core.benchmarks.nodes import Nodes
 from rlperf_core.benchmarks.physics import controls, simulations
 from rlperf_core.benchmarks.physics.warp import Warp
 from rlperf_core.benchmarks.rl import ppo
@@ -34,6 +35,10 @@ def catalogue(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
     first = (hardware.visible_gpus or gpus)[0]
     if profile == "burn":
         yield from burn_benchmarks(gpus)
+        return
+    if profile == "nodes":
+        whole = tuple(gpu.index for gpu in hardware.visible_gpus if not gpu.mig_uuid)
+        yield Nodes(name="nodes", gpus=whole)
         return
     for gpu in gpus:
         yield from _gpu(gpu)

@@ -63,7 +63,7 @@ def select(settings: Settings, hardware: Hardware) -> list[Benchmark]:
     if not chosen:
         raise UsageError(
             f"--only and --skip leave nothing to run in the {settings.profile} profile. "
-            "`rlperf list --profile full` shows every benchmark but those of --profile burn."
+            "`rlperf list --profile full` shows every benchmark but those of `burn` and `nodes`."
         )
     return [b for stage in STAGES.values() for b in chosen if stage_named(b.stage) is stage]
 
@@ -78,7 +78,8 @@ def idle_thresholds(settings: Settings, hardware: Hardware) -> Iterator[str]:
 
 
 def _of_any_profile(settings: Settings, hardware: Hardware) -> list[Benchmark]:
-    return [*_offered(settings, hardware, "full"), *_offered(settings, hardware, "burn")]
+    profiles: tuple[Profile, ...] = ("full", "burn", "nodes")
+    return [each for profile in profiles for each in _offered(settings, hardware, profile)]
 
 
 def all_names(settings: Settings, hardware: Hardware) -> set[str]:
@@ -91,6 +92,8 @@ def _no_match(option: str, pattern: str, names: set[str]) -> str:
 
 
 def _offered(settings: Settings, hardware: Hardware, profile: Profile) -> list[Benchmark]:
+    if profile == "nodes":
+        return list(catalogue(hardware, profile))
     if profile == "burn":  # Nothing else runs in it, and it lasts as long as the budget.
         lasting = {"seconds": settings.budget} if settings.budget else {}
         return [benchmark.model_copy(update=lasting) for benchmark in catalogue(hardware, profile)]

@@ -2,10 +2,13 @@
 
 import gc
 import io
+import shlex
 import signal
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -109,7 +112,19 @@ _VERSION = typer.Option(
 
 
 @app.callback()
-def _common(version: Annotated[bool, _VERSION] = False) -> None: ...
+def _common(context: typer.Context, version: Annotated[bool, _VERSION] = False) -> None:
+    # Every install but that of `scripts/run health` has numpy.
+    if context.invoked_subcommand not in ("health", "hardware") and not find_spec("numpy"):
+        raise RlperfError(
+            f"`rlperf {context.invoked_subcommand}` needs libraries that are not installed: this "
+            f"install has only what `rlperf health` needs. {_how_to_install()}"
+        )
+
+
+def _how_to_install() -> str:
+    if (script := Path(__file__).parents[2] / "scripts/setup").exists():
+        return f"`{shlex.quote(str(script))} --no-dev` installs the rest."
+    return "Install rlperf again with pip, and without --no-deps."
 
 
 def main() -> None:
@@ -125,6 +140,9 @@ def main() -> None:
     except RlperfError as error:
         print(f"Error: {redact(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except ModuleNotFoundError as error:
+        print(f"Error: The library {error.name} is missing. {_how_to_install()}", file=sys.stderr)
+        sys.exit(3)
     except Exception:  # noqa: BLE001 - Python's own exit code, 1, would read as a regression
         print(redact(traceback.format_exc()), file=sys.stderr)
         sys.exit(3)

@@ -37,24 +37,24 @@ def health(
     home: o.HomeOption = None,
     json: o.Json = None,
 ) -> None:
-    """Check each GPU's errors, links and slowdowns, with no load. The first line is the reason."""
+    """Check the GPUs and the InfiniBand ports, with no load. The first line is the reason."""
     from rlperf_core.config.loading import load_settings
     from rlperf_core.pipeline.health import check_health
     from rlperf_core.records.judgement import exit_code
-    from rlperf_core.reports.health import health_report, reason_line
+    from rlperf_core.reports.health import health_report, ports_report, reason_line
 
     settings = load_settings(config, fail_on=fail_on)
     check_replaceable(prometheus)
-    found = check_health(Home.locate(home))
+    found = check_health(Home.locate(home), settings.ignore_ports)
     first = Paragraph("", reason_line(found.verdict, found.reason), found.verdict)
     rest = health_report(found.findings, found.errors, found.notes, found.cards)
-    emit([first, *rest], json, found)
+    emit([first, *rest, *ports_report(found.ports)], json, found)
     code = exit_code(found.verdict, settings.fail_on)
     if prometheus:
         from rlperf_core.reports.prometheus import of_health
 
         try:
-            store(prometheus, of_health(found.verdict, found.findings, found.cards))
+            store(prometheus, of_health(found.verdict, found.findings, found.cards, found.ports))
         except RlperfError as error:
             typer.echo(f"Error: {error}", err=True)
             code = code or error.exit_code

@@ -14,9 +14,12 @@ def machines(
 ) -> None:
     """Show each machine's verdict, what is wrong with it and since when, and the silent ones."""
     from rlperf_core.analysis.fleet import mark_outliers
+    from rlperf_core.analysis.group_standing import with_groups
     from rlperf_core.analysis.standing import standing
     from rlperf_core.config.loading import load_settings
     from rlperf_core.pipeline.plan import policy_of
+    from rlperf_core.records.listing import Row
+    from rlperf_core.records.nodes import NODES
     from rlperf_core.records.run import now
     from rlperf_core.reports.fleet import machines_report
     from rlperf_core.store.local import Records
@@ -30,11 +33,13 @@ def machines(
             tracking.sync(records.home, request)
         except tracking.NotSynced as error:
             problem = f"{error.why}. This is what the home last heard."
-    by_machine = defaultdict(list)
+    by_machine = defaultdict[str, list[Row]](list)
+    between_nodes: list[Row] = []
     for row in records.rows():
-        by_machine[row.machine].append(row)
+        (between_nodes if row.profile == NODES else by_machine[row.machine]).append(row)
     each = (standing(rows, records.summary, time.time()) for rows in by_machine.values())
-    found = sorted(filter(None, each), key=lambda one: one.machine)
+    found = with_groups(list(filter(None, each)), between_nodes, records.summary, time.time())
+    found.sort(key=lambda one: one.machine)
     mark_outliers(found, policy_of(settings))
     blocks: list[Block] = [Paragraph(problem, "Not current:", "error")] if problem else []
     blocks += machines_report(found) if found else [Paragraph(f"No runs in {records.home.root}.")]

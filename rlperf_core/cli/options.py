@@ -34,7 +34,7 @@ Set = Annotated[
 ]
 Profile = Annotated[
     str | None,
-    Option("--profile", metavar="NAME", help="quick, standard (the default), full or burn."),
+    Option("--profile", metavar="NAME", help="quick, standard (the default), full, burn or nodes."),
 ]
 Only = Annotated[
     list[str] | None, Option("--only", metavar="GLOB", help="Run only these benchmarks. Repeats.")

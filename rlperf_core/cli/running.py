@@ -48,6 +48,7 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         from rlperf_core.cli.inspecting import link_blocks
         from rlperf_core.config.loading import load_settings
         from rlperf_core.launching.launch import orchestrate
+        from rlperf_core.pipeline import nodes
         from rlperf_core.pipeline.order import carry_out
         from rlperf_core.pipeline.runner import Direct
         from rlperf_core.pipeline.session import open_run
@@ -58,6 +59,10 @@ def _command(orchestrated: bool, description: str) -> Callable[..., None]:
         chosen |= {"machine": machine, "reason": reason, "fail_on": fail_on, "fail_fast": fail_fast}
         textfile = prometheus and str(prometheus.absolute())
         settings = load_settings(config, assignments or (), **chosen, prometheus=textfile)
+        if nodes.is_a_follower(settings):
+            with closing(TerminalProgress()) as progress:
+                nodes.follow(settings, Home.locate(home), progress)
+            return  # With 0, or mpirun would end rank 0 before it has stored the record.
         check_replaceable(settings.resolve(settings.prometheus) if settings.prometheus else None)
         with (
             closing(TerminalProgress()) as progress,

@@ -22,13 +22,14 @@ from rlperf_core.analysis.thresholds import Override
 from rlperf_core.errors import UsageError
 from rlperf_core.harness.sampling import Sampling
 
-Profile = Literal["quick", "standard", "full", "burn"]
+Profile = Literal["quick", "standard", "full", "burn", "nodes"]
 
 _SAMPLING: dict[Profile, Sampling] = {
     "quick": Sampling(min_seconds=0.7, max_seconds=1.2),
     "standard": Sampling(),
     "full": Sampling(warmup_seconds=1, min_seconds=3, max_seconds=8, tolerance=0.005),
     "burn": Sampling(),
+    "nodes": Sampling(),
 }
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 
@@ -118,6 +119,7 @@ class Settings(Section):
     budget: Annotated[Duration, Field(gt=0)] | None = None
     price: PositiveFloat | None = None
     prometheus: str | None = Field(None, min_length=1)
+    ignore_ports: Globs = []
     retention: Age | None = None
     experiment: Text = "rlperf"
     population: Population = Population()
@@ -141,8 +143,8 @@ class Settings(Section):
 
     @property
     def time_limit(self) -> float | None:
-        """What the run must fit into. A burn-in fills its budget instead."""
-        return None if self.profile == "burn" else self.budget
+        """What the run must fit into. A burn-in fills its budget, and nodes have deadlines."""
+        return None if self.profile in ("burn", "nodes") else self.budget
 
     def resolve(self, path: str) -> Path:
         return (self.folder / Path(path).expanduser()).absolute()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rlperf_core.errors import RlperfError
 from rlperf_core.hardware import pcie, xids
 from rlperf_core.hardware.discovery import discover
 from rlperf_core.hardware.gpu import ask_driver, problem_of
@@ -22,8 +23,13 @@ def _driver_minutes(log: xids.KernelLog | None) -> float | None:
     return round(float(uptime.split()[0]) / 60, 1) if uptime else None
 
 
-def read_cards(home: Path, seconds: float) -> tuple[Hardware, list[CardState]]:
+def read_cards(
+    home: Path, seconds: float, must_work: bool = False
+) -> tuple[Hardware, list[CardState]]:
+    """With `must_work`, a fault in rlperf's own reader is raised, and not blamed on the driver."""
     readout = ask_driver(seconds, "--state")
+    if must_work and readout.get("raised"):
+        raise RlperfError(f"The NVIDIA driver {readout['silence']}. Install rlperf afresh.")
     hardware = discover(home, readout=readout)
     # Under WSL the driver runs in Windows, and writes nothing to this kernel's log.
     logged = xids.logged() if hardware.gpus and not hardware.os.is_wsl else None

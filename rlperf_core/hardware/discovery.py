@@ -9,6 +9,7 @@ from typing import Any
 from rlperf_core.hardware import host
 from rlperf_core.hardware.cpu import read_cpu
 from rlperf_core.hardware.gpu import read_gpus
+from rlperf_core.hardware.ports import read_ports
 from rlperf_core.hardware.sysroot import Sysroot
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.summary import Summary, host_signature
@@ -28,6 +29,7 @@ def discover(home: Path, root: Path = Path("/"), readout: dict[str, Any] | None 
         network=host.read_network(system),
         os=host.read_system(system),
         gpus=gpus,
+        ports=read_ports(system),
         gpu_error=str(problem) if problem else None,
         short_gpu_error=problem.what if problem else None,
     )

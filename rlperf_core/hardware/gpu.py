@@ -39,7 +39,10 @@ def read_gpus(system: Sysroot, readout: dict[str, Any] | None) -> tuple[list[Gpu
 
 
 def ask_driver(seconds: float, *arguments: str) -> dict[str, Any]:
-    """What readout.py prints. If it prints nothing, "silence" says why."""
+    """What readout.py prints. If it prints nothing, "silence" says why.
+
+    "raised" is then true if it ended with an exception, as it does in a broken install.
+    """
     command = python_module("rlperf_core.hardware.readout", *arguments)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with owned(command, stuck=0.5, **pipes) as process:
@@ -49,7 +52,8 @@ def ask_driver(seconds: float, *arguments: str) -> dict[str, Any]:
             return {"silence": f"gave no answer in {seconds:g} s"}
     if process.returncode:
         last = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        return {"silence": f"could not be read ({last or f'exit code {process.returncode}'})"}
+        why = f"could not be read ({last or f'exit code {process.returncode}'})"
+        return {"silence": why, "raised": process.returncode == 1}
     return dict(json.loads(output))
 
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from rlperf_core.harness.sampling import Sampling, Windowed, Workload
 from rlperf_core.harness.side_environment import SideEnvironment
 from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.nodes import Node
 from rlperf_core.records.results import (
     BRIEF_LOAD,
     Cause,
@@ -81,6 +82,7 @@ class Context(BaseModel):
     environments: Path
     sampling: Sampling = Sampling()
     companions: tuple[Path, ...] = ()  # The scratch folders of those that run at the same time.
+    node: Node | None = None  # This machine, in a run between nodes.
 
 
 class Benchmark(BaseModel, ABC):

@@ -52,11 +52,21 @@ def _take(descriptor: int) -> bool:
     return True
 
 
+def _holder(descriptor: int) -> str:
+    return os.pread(descriptor, 1000, 0).decode(errors="replace") or "another run"
+
+
 @contextmanager
 def machine_lock(
-    owner: str, on_wait: Callable[[str], object], seconds: float = float("inf")
+    owner: str,
+    on_wait: Callable[[str], object],
+    seconds: float = float("inf"),
+    is_shared: bool = False,
 ) -> Iterator[None]:
-    """Hold the lock for the block. The kernel frees it however this process ends."""
+    """Hold the lock for the block. The kernel frees it however this process ends.
+
+    With `is_shared`, it is enough that another process holds it under the same `owner`.
+    """
     path = _path()
     try:
         descriptor = _open(path)
@@ -65,12 +75,15 @@ def machine_lock(
             f"Cannot open the machine lock {path}: {error.strerror}. Set RLPERF_LOCK to a file "
             "that every rlperf on this machine can write."
         ) from error
+
+    def is_ours() -> bool:
+        return _take(descriptor) or (is_shared and _holder(descriptor) == owner)
+
     try:
-        if not _take(descriptor):
-            holder = os.pread(descriptor, 1000, 0).decode(errors="replace") or "another run"
-            on_wait(holder)
+        if not is_ours():
+            on_wait(holder := _holder(descriptor))
             deadline = time.monotonic() + seconds
-            while not _take(descriptor):
+            while not is_ours():
                 if time.monotonic() >= deadline:
                     raise RlperfError(
                         f"The machine is still taken by {holder} after {seconds:g} s. End that "

@@ -144,7 +144,7 @@ class Meter:
         )
 
     def state(self, **facts: object) -> None:
-        """Say what the workload is made of: `made_of`, `contents`, `profile` or `split`."""
+        """Say more of the workload: `made_of`, `contents`, `profile`, `split` or `group`."""
         self.result = self.result.model_copy(update=facts)
         self._save(self.result)
 

@@ -24,7 +24,16 @@ from rlperf_core.records.results import BenchmarkResult, Failure
 from rlperf_core.records.stages import stage_named
 
 _LOG_END_BYTES = 100_000
-_PRODUCED = ("measurements", "curves", "made_of", "contents", "profile", "split", "why_no_split")
+_PRODUCED = (
+    "measurements",
+    "curves",
+    "made_of",
+    "contents",
+    "profile",
+    "split",
+    "why_no_split",
+    "group",
+)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # These would change what is measured: FP32 would silently be TF32, and launches would block.
 _DISTORTING = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING")

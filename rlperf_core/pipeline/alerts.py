@@ -81,7 +81,10 @@ def _upgraded(stored: dict[str, Any], past: Sequence[Summary]) -> _Memory:
 
 
 class Alerts:
-    """`offered` are the benchmarks that still exist, and `past` the machine's earlier runs."""
+    """`offered` are the benchmarks that still exist, and `past` the machine's earlier runs.
+
+    With `node`, it is about that node of a run between nodes, and not about their group.
+    """
 
     def __init__(
         self,
@@ -90,8 +93,10 @@ class Alerts:
         warnings: bool,
         offered: Collection[str],
         past: Sequence[Summary],
+        node: str | None = None,
     ) -> None:
-        self._file, self._record = home.note("alerts", record.machine), record
+        self._machine, self._node = node or record.machine, node and Subject("node", node)
+        self._file, self._record = home.note("alerts", self._machine), record
         self._link = record.tracking and run_link(record.tracking, home)
         self._memory = _Memory()
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -108,14 +113,17 @@ class Alerts:
         before, kept = {each.trouble.subject: each for each in self._memory.open}, {}
         for subject, each in before.items():
             is_retired = subject.about == "benchmark" and subject.name not in offered
-            if work.would_show(each.trouble):
+            if self._node and subject != self._node:  # This run says nothing of the rest.
+                kept[subject] = each
+                continue
+            if self._node or work.would_show(each.trouble):
                 continue
             if is_retired or now - each.seen > LAPSES_AFTER_SECONDS:
                 self._dropped.add(subject)
             else:
                 kept[subject] = each
         self._eased: set[Subject] = set()
-        for trouble in troubles_of(self._record):
+        for trouble in filter(self._is_ours, troubles_of(self._record)):
             subject, earlier = trouble.subject, before.get(trouble.subject)
             if subject in kept:  # Lighter work neither eases a fault nor makes it easier to end.
                 harder = kept[subject].trouble
@@ -130,12 +138,15 @@ class Alerts:
         self._dropped -= kept.keys()
         self._memory.open = list(kept.values())
 
+    def _is_ours(self, trouble: Trouble) -> bool:
+        return trouble.subject == self._node if self._node else trouble.subject.about != "node"
+
     @property
     def subject(self) -> str:
         said = _SAID[max(self._states.values(), key=_gravity, default="pass")]
         if not self._states and (self._eased or self._dropped):
             said = "is down to a warning" if self._eased else "has a fault that is not measured now"
-        return f"rlperf: {self._record.machine} {said}"
+        return f"rlperf: {self._machine} {said}"
 
     def is_news_to(self, target: str) -> bool:
         return dict(self._memory.heard.get(target, ())) != self._states
@@ -144,7 +155,7 @@ class Alerts:
         now, heard = self._states, dict(self._memory.heard.get(target, ()))
         new = [subject for subject, state in now.items() if heard.get(subject) != state]
         over = [subject for subject in heard if subject not in now]
-        lines = [headline(self._record)]
+        lines = [] if self._node else [headline(self._record)]
         for lead, subjects in (
             ("New", new),
             ("Recovered", [s for s in over if s not in self._dropped | self._eased]),

@@ -1,16 +1,19 @@
-"""`rlperf health`: the cards' state by itself. It takes no lock, and imports nothing heavy."""
+"""`rlperf health`: the state of cards and ports. It takes no lock, and imports nothing heavy."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pydantic import BaseModel
 
 from rlperf_core.analysis.card_health.examination import Examination, examine, is_accepted_limit
 from rlperf_core.analysis.causes import hands_on
+from rlperf_core.analysis.ports import PortExamination, examine_ports
 from rlperf_core.analysis.wording import count
 from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards, unlisted
 from rlperf_core.home import Home
+from rlperf_core.pipeline.port_checks import read_ports
 from rlperf_core.records.hardware import OLDEST_HOST_GEN, Gpu, Hardware
+from rlperf_core.records.health import CardState
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.run import Cause, Finding, RunVerdict
 from rlperf_core.records.summary import cards_of
@@ -28,6 +31,7 @@ class Health(BaseModel):
     errors: list[str]
     notes: list[str]
     cards: list[Examination]
+    ports: list[PortExamination] = []
 
     def __str__(self) -> str:
         return f"{self.verdict.upper()} {self.reason}"
@@ -35,8 +39,21 @@ class Health(BaseModel):
     __repr__ = __str__
 
 
-def check_health(home: Home) -> Health:
-    hardware, states = read_cards(home.root, _PATIENCE)
+def check_health(home: Home, ignored_ports: Collection[str] = ()) -> Health:
+    hardware, states = read_cards(home.root, _PATIENCE, must_work=True)
+    others = unlisted(hardware) if all(gpu.bus_id for gpu in hardware.gpus) else {}
+    with home.as_its_owner(card_states.TOPIC):  # Only the kernel's log needs root.
+        return _judged(home, hardware, states, others, ignored_ports)
+
+
+def _judged(
+    home: Home,
+    hardware: Hardware,
+    states: Sequence[CardState],
+    others: dict[str, bool],
+    ignored_ports: Collection[str],
+) -> Health:
+    """`others` are the cards that the driver does not show, and whether each has fallen off."""
     wanted = [gpu for gpu in hardware.gpus if gpu.visible]
     earlier, roll, notes = card_states.last_readings(home, states), card_states.last_roll(home), []
     cards = [
@@ -47,7 +64,7 @@ def check_health(home: Home) -> Health:
     for card in cards:
         card.findings = [f for f in card.findings if not _is_accepted(f, hardware, home)]
     gone = {bus: name for bus, name in roll.cards.items() if _is_gone(bus, hardware)}
-    others = unlisted(hardware) if wanted and all(gpu.bus_id for gpu in hardware.gpus) else {}
+    others = others if wanted else {}
     # A job that was given some of the cards does not answer for the rest.
     fallen = [bus for bus in others if others[bus] and "CUDA_VISIBLE_DEVICES" not in os.environ]
     is_sudden = bool(fallen) or roll.boot == boot_id()
@@ -58,28 +75,34 @@ def check_health(home: Home) -> Health:
             "as is usual in a container or a job. Those were not checked."
         )
     notes += _slow_hosts(wanted)
+    last_ports = card_states.last_ports(home)
+    reading = read_ports(last_ports, ignored_ports)
+    ports = list(examine_ports(reading, last_ports, hardware))
     findings += [finding for card in cards for finding in card.findings]
+    findings += [finding for port in ports for finding in port.findings]
+    notes += [note for port in ports for note in port.notes]
     findings.sort(key=lambda finding: finding.severity != "fail")
     lost = {state.index for state in states if state.problem}
     errors = [gpu.problem for gpu in wanted if gpu.problem and gpu.index not in lost]
     if not wanted:
-        errors.append(hardware.gpu_error or "No NVIDIA GPU is visible, so nothing was checked.")
+        checked = "only the ports were" if ports else "nothing was"
+        errors.append(hardware.gpu_error or f"No NVIDIA GPU is visible, so {checked} checked.")
     try:
         _remember(home, hardware, roll)
         card_states.keep_readings(home, [card.state for card in cards])
+        if ports or last_ports:
+            card_states.keep_ports(home, reading)
     except OSError as error:
-        notes.append(
-            f"This reading was not stored in {home.root} ({error.strerror}), so the next one will "
-            "have no rates of errors. Pick another home with --home or RLPERF_HOME."
-        )
+        notes.append(card_states.why_not_stored(home, error))
     verdict = verdict_of(findings, bool(errors))
     return Health(
         verdict=verdict,
-        reason=_reason(verdict, findings, list(map(hardware.without_remedy, errors)), cards),
+        reason=_reason(verdict, findings, list(map(hardware.without_remedy, errors)), cards, ports),
         findings=findings,
         errors=errors,
         notes=[*dict.fromkeys(note for card in cards for note in card.notes), *notes],
         cards=cards,
+        ports=ports,
     )
 
 
@@ -145,15 +168,15 @@ def _reason(
     findings: Sequence[Finding],
     errors: Sequence[str],
     cards: Sequence[Examination],
+    ports: Sequence[PortExamination],
 ) -> str:
     if verdict == "pass":
         checked, unchecked = (
             sum(len(getattr(c, part)) for c in cards) for part in ("checked", "not_checked")
         )
-        cards_read = count(len(cards), "GPU")
-        return (
-            f"No fault on {cards_read}: {count(checked, 'check')} passed, {unchecked} not checked."
-        )
+        up = sum(port.state.is_up for port in ports)
+        read = count(len(cards), "GPU") + (f" and {count(up, 'port')}" if up else "")
+        return f"No fault on {read}: {count(checked, 'check')} passed, {unchecked} not checked."
     said = [finding.short for finding in findings]
     first, *rest = [*errors, *said] if verdict == "error" else [*said, *errors]
     return first.rstrip(".") + (f" (and {len(rest)} more)" if rest else "")

@@ -51,7 +51,14 @@ def _targets(settings: Notify, runner: Runner) -> Iterator[tuple[str, Send]]:
 def notify(run: Run, runner: Runner) -> None:
     services, settings = run.services, run.plan.settings
     offered = all_names(settings, run.record.hardware)
-    alerts = Alerts(services.home, run.record, settings.notify.warnings, offered, run.history.runs)
+    known = (services.home, run.record, settings.notify.warnings, offered)
+    _tell(run, runner, Alerts(*known, run.history.runs))
+    for node in run.record.nodes:
+        _tell(run, runner, Alerts(*known, past=(), node=node))
+
+
+def _tell(run: Run, runner: Runner, alerts: Alerts) -> None:
+    services, settings = run.services, run.plan.settings
     for target, send in _targets(settings.notify, runner):
         if not alerts.is_news_to(target):
             continue

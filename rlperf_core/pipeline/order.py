@@ -4,15 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rlperf_core.pipeline import measuring, probing, steps
+from rlperf_core.pipeline import measuring, nodes, probing, steps
 from rlperf_core.pipeline.notify import notify
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner
+from rlperf_core.records.nodes import NODES
 from rlperf_core.records.stages import CUSTOM, STAGES, StageRules
 
 
 def _publishes(run: Run) -> bool:
     return run.services.publishes
+
+
+def _is_between_nodes(run: Run) -> bool:
+    return run.record.profile == NODES
+
+
+def _is_on_one_machine(run: Run) -> bool:
+    return run.record.profile != NODES
 
 
 @dataclass(frozen=True)
@@ -43,12 +52,18 @@ class Stage:
 
 STEPS: tuple[Step | Stage, ...] = (
     Step("discover", steps.discover),
-    Step("fetch history", steps.fetch_history, _publishes),
-    Step("health", steps.read_health),
+    Step(
+        "fetch history",
+        steps.fetch_history,
+        lambda run: _publishes(run) and _is_on_one_machine(run),
+    ),
+    Step("health", steps.read_health, _is_on_one_machine),
+    Step("check this node", nodes.check_this_node, _is_between_nodes),
     *map(Stage, STAGES.values()),
+    Step("name the group", nodes.name_the_group, _is_between_nodes),
     Step("confirm", measuring.confirm),
     Step("explain", probing.explain, lambda run: run.plan.in_stage(CUSTOM)),
-    Step("health again", steps.read_health),
+    Step("health again", steps.read_health, _is_on_one_machine),
     Step("judge", steps.judge),
     Step("diagnose", steps.conclude),
     Step("report", steps.report),

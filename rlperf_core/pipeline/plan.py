@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rlperf_core.analysis.judge import Policy
 from rlperf_core.benchmarks.families import identify
+from rlperf_core.benchmarks.nodes import Nodes
 from rlperf_core.benchmarks.selection import select
 from rlperf_core.config.settings import Settings
 from rlperf_core.harness.benchmark import Benchmark, Context
@@ -76,6 +77,8 @@ class Plan:
         return (self.settings.time_limit or float("inf")) - spent - _CLOSING_SECONDS
 
     def timeout(self, benchmark: Benchmark) -> float:
+        if isinstance(benchmark, Nodes):  # Its own deadlines must come first, to name the node.
+            return benchmark.longest_seconds()
         usual = max(300.0, 10 * benchmark.expected_seconds(self.context))
         # A limit that was set for short benchmarks must not end a long burn-in.
         general = None if self.settings.profile == "burn" else self.settings.timeout

@@ -55,6 +55,10 @@ class Run:
             self._history = history_of(self.services.records, record.machine, cards, record.id)
         return self._history
 
+    def rename(self, machine: str) -> None:
+        self.record.machine, self._history = machine, None
+        self.save()
+
     def judge(self) -> Judgement:
         """Judge the results so far."""
         self.judgement = judge(self.record, self.history, self.plan.policy)

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from rlperf_core import environ
@@ -20,10 +20,13 @@ from rlperf_core.hardware.discovery import discover, machine_name
 from rlperf_core.harness.lock import machine_lock
 from rlperf_core.harness.scratch import remove_abandoned
 from rlperf_core.home import Home
+from rlperf_core.pipeline.nodes import node_lock
 from rlperf_core.pipeline.plan import Plan
 from rlperf_core.pipeline.run import Progress, Run, Services
 from rlperf_core.privacy import redact, redact_within
+from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.listing import Row
+from rlperf_core.records.nodes import NODES
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.store.local import HTML_REPORT, Records
 from rlperf_core.store.mlflow.tracking import Syncer
@@ -44,14 +47,18 @@ def open_run(
     # A first look, which the pipeline's own replaces: the wait may be long.
     hardware = discover(home.root)
     select(settings, hardware)
+    if settings.profile == NODES:
+        if resume:
+            raise UsageError("A run between nodes cannot be resumed. Start it again.")
+        settings = settings.model_copy(update={"retries": 0})  # The others would have left.
+    lock = _lock(settings, hardware, home, progress)
     home.prepare()
-    owner = f"a {settings.profile} run (pid {os.getpid()}, home {home.root})"
-    with machine_lock(
-        owner, lambda other: progress.note(f"Waiting for {other} to finish."), settings.lock_wait
-    ):
+    with lock:
         records = Records(home)
         machine = settings.machine or machine_name(hardware, records.identities())
         last = next(reversed(records.rows(machine)), None)
+        if settings.profile == NODES:  # It is named once the nodes have met.
+            machine, last = NODES, None
         variables = steering(environ.of_the_user())
         if resume:
             if not last or not _was_cut_short(last, records):
@@ -85,14 +92,15 @@ def open_run(
         remove_abandoned(home.scratch)
         plan = Plan.make(settings, record.hardware, home, time.monotonic())
         run = Run(plan, record, Services(home, records, Syncer(home), progress, publish))
-        progress.note(f"{settings.profile.capitalize()} run {record.id} on {machine}")
+        where = "" if settings.profile == NODES else f" on {machine}"
+        progress.note(f"{settings.profile.capitalize()} run {record.id}{where}")
         for note in idle_thresholds(settings, hardware):
             progress.note(note)
         run.save()
         try:
             yield run
         except (KeyboardInterrupt, SystemExit, RlperfError):
-            if not record.tracking:
+            if not record.tracking and record.profile != NODES:
                 progress.note(
                     f"Run {record.id} keeps what it measured. `rlperf run --resume` completes it."
                 )
@@ -100,6 +108,17 @@ def open_run(
         finally:
             run.services.mlflow.close()
             run.services.forks.close()
+
+
+def _lock(
+    settings: Settings, hardware: Hardware, home: Home, progress: Progress
+) -> AbstractContextManager[None]:
+    if settings.profile == NODES:
+        return node_lock(settings, hardware, progress)
+    owner = f"a {settings.profile} run (pid {os.getpid()}, home {home.root})"
+    return machine_lock(
+        owner, lambda other: progress.note(f"Waiting for {other} to finish."), settings.lock_wait
+    )
 
 
 def _was_cut_short(run: Row, records: Records) -> bool:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from rlperf_core.analysis.advice import advise
 from rlperf_core.analysis.diagnose import diagnose
+from rlperf_core.analysis.nodes import judged_nodes
 from rlperf_core.benchmarks.software import software
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.files import store
@@ -12,10 +13,12 @@ from rlperf_core.hardware import discovery
 from rlperf_core.hardware.checkup import read_cards
 from rlperf_core.hardware.gpu import PATIENCE, lost_card
 from rlperf_core.pipeline.plan import Plan
+from rlperf_core.pipeline.port_checks import read_ports
 from rlperf_core.pipeline.run import Run
 from rlperf_core.pipeline.runner import Runner, Setback
 from rlperf_core.records.hardware import Gpu
 from rlperf_core.records.health import CardState, Checkup
+from rlperf_core.records.nodes import NODES
 from rlperf_core.records.run import now
 from rlperf_core.reports.files import write_reports
 from rlperf_core.store import card_states, pruning
@@ -31,9 +34,9 @@ def discover(run: Run, runner: Runner) -> None:
         return
     record.hardware = discovery.discover(services.home.root)
     record.software = software(services.home.environments)
-    record.machine = settings.machine or discovery.machine_name(
-        record.hardware, services.records.identities()
-    )
+    if record.profile != NODES:
+        known = services.records.identities()
+        record.machine = settings.machine or discovery.machine_name(record.hardware, known)
     run.plan = Plan.make(settings, record.hardware, services.home, run.plan.began)
     record.settings.pop("budget_cuts", None)
     if run.plan.cuts:
@@ -56,7 +59,30 @@ def fetch_history(run: Run, runner: Runner) -> None:
 
 
 def read_health(run: Run, runner: Runner) -> None:
-    """The cards that the run uses, before it and after. A resumed run keeps its first reading."""
+    """Before the run and after it. A resumed run keeps its first reading."""
+    _read_ports(run)
+    _read_cards(run)
+
+
+def _read_ports(run: Run) -> None:
+    home, checkup = run.services.home, run.record.health or Checkup()
+    stored = card_states.last_ports(home)
+    reading = read_ports(stored or next(iter(checkup.ports), None), run.plan.settings.ignore_ports)
+    if not reading.ports:
+        return
+    if not checkup.ports:
+        checkup.previous_ports = stored
+    checkup.ports[1:], run.record.health = [reading], checkup
+    try:
+        with home.as_its_owner(card_states.TOPIC):
+            card_states.keep_ports(home, reading)
+    except OSError as error:
+        checkup.not_stored = card_states.why_not_stored(home, error)
+    run.save()
+
+
+def _read_cards(run: Run) -> None:
+    """Only those that the run uses."""
     used = {number for benchmark in run.plan.runnable for number in benchmark.needed_gpus()}
     if not used:
         return
@@ -68,8 +94,11 @@ def read_health(run: Run, runner: Runner) -> None:
         raise Setback(checkup.problem, retryable=False)
     states = [_state_of(gpu, found) for gpu in run.record.hardware.gpus if gpu.index in used]
     earlier = card_states.last_readings(home, states)
-    with suppress(OSError):  # Saving the record says what is wrong with the home.
-        card_states.keep_readings(home, states)
+    try:
+        with home.as_its_owner(card_states.TOPIC):
+            card_states.keep_readings(home, states)
+    except OSError as error:
+        checkup.not_stored = card_states.why_not_stored(home, error)
     if checkup.start:
         checkup.end = states
     else:
@@ -98,6 +127,7 @@ def conclude(run: Run, runner: Runner) -> None:
             good = run.services.records.load(summary.id)
     run.judgement = diagnose(run.judgement, figures, good)
     run.judgement.store_in(record)
+    record.nodes = judged_nodes(record.group) if record.group else []
     population = settings.population
     record.advice = advise(figures, population.individuals, population.steps, settings.price)
     record.finished = now()

@@ -5,6 +5,7 @@ import re
 from pydantic import Field
 
 from rlperf_core.records.base import Model
+from rlperf_core.records.ports import Port
 
 _LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 OLDEST_HOST_GEN = 3  # A GPU host that gives an older PCIe generation is stuck or set wrongly.
@@ -152,6 +153,7 @@ class Hardware(Model):
     network: Network = Field(default_factory=Network)
     os: System = Field(default_factory=System)
     gpus: list[Gpu] = []
+    ports: list[Port] | None = None  # InfiniBand and RoCE. None if they were not looked for.
     gpu_error: str | None = None  # Why a GPU that is present and wanted cannot be used.
     short_gpu_error: str | None = None  # The same without the remedy.
 

@@ -1,6 +1,7 @@
 """What cards say of their own state. None always means that a card did not say."""
 
 from rlperf_core.records.base import Model, When
+from rlperf_core.records.ports import PortReading
 
 # NVML's reasons for holding the clocks back.
 SLOWDOWNS = {
@@ -88,9 +89,12 @@ class CardState(Model):
 
 
 class Checkup(Model):
-    """The cards that a run uses."""
+    """The cards that a run uses, and the machine's ports."""
 
     previous: list[CardState] = []  # As they were last stored, before the run.
     start: list[CardState] = []
     end: list[CardState] = []
     problem: str | None = None  # Why they could not be read.
+    previous_ports: PortReading | None = None
+    ports: list[PortReading] = []  # At the start, and then at the end.
+    not_stored: str | None = None  # Why the next run cannot compare with these readings.

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     troubles: list[str]
     decisions: int
     pruned: bool
+    nodes: list[str]  # Those that it judged, if it ran between nodes.
     # Where it is in MLflow, as in its Tracking.
     run_id: str = ""
     uri: str = ""
@@ -52,6 +53,7 @@ class Row(NamedTuple):
             [str(trouble.subject) for trouble in run.troubles],
             len(run.decisions),
             run.pruned,
+            run.nodes,
         )
         if not (where := run.tracking):
             return row

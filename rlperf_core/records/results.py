@@ -5,8 +5,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rlperf_core.records.base import Model
+from rlperf_core.records.cause import Cause as Cause
 from rlperf_core.records.explanation import Split
 from rlperf_core.records.hardware import Link
+from rlperf_core.records.nodes import Group
 
 # Stages and kinds are open, so that a record with a new one still opens.
 Stage = str
@@ -86,16 +88,6 @@ class Curve(Model):
     x: str
     unit: str
     points: list[Point]
-
-
-class Cause(Model):
-    kind: str
-    title: str
-    evidence: str
-    action: str
-
-    def __str__(self) -> str:
-        return f"Cause: {self.title}: {self.evidence}. {self.action}"
 
 
 class Fault(Model):
@@ -182,6 +174,7 @@ class BenchmarkResult(Model):
     profile: Profile | None = None
     split: Split | None = None  # Of a training whose time was split into phases.
     why_no_split: str | None = None
+    group: Group | None = None  # Of a run between nodes.
     gpu: int | None = None
     gpus: list[int] = []  # For a benchmark that needs several.
     threads: int | None = None

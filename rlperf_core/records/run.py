@@ -12,6 +12,7 @@ from rlperf_core.records.explanation import EXPLAIN, Explanation
 from rlperf_core.records.hardware import Hardware
 from rlperf_core.records.health import Checkup
 from rlperf_core.records.names import CardName, card_name
+from rlperf_core.records.nodes import Group
 from rlperf_core.records.results import BenchmarkResult, Labels, Measurement
 from rlperf_core.records.results import Cause as Cause
 from rlperf_core.records.searches import BISECT, TUNE, Bisection, Tuning
@@ -28,7 +29,7 @@ RunVerdict = Literal["pass", "warn", "fail", "error"]
 Severity = Literal["warn", "fail"]
 DecisionKind = Literal["accept", "reset"]
 # What a change is about. None bears on all figures.
-Topic = Literal["gpu", "disk", "software", "variable", "order"] | None
+Topic = Literal["gpu", "disk", "port", "software", "variable", "order"] | None
 EXIT_CODES: dict[RunVerdict, int] = {"pass": 0, "warn": 0, "fail": 1, "error": 3}
 
 
@@ -96,6 +97,8 @@ class Finding(Model):
     confirmed: bool | None = None  # None unless a second measurement settled it.
     causes: list[Cause] = []  # The likeliest first.
     gpus: list[int] = []  # For a finding on cards, rather than on figures.
+    ports: list[str] = []  # Likewise, on InfiniBand or RoCE ports.
+    nodes: list[str] = []  # The machines at fault, in a run between nodes.
     benchmark: str | None = None  # The one that found a fault.
     spoils: dict[str, str] = {}  # The metrics that it makes suspect, and why.
     size: float = 0.0  # Of what it is about, such as a job's GB. An accepted one may not grow.
@@ -175,6 +178,7 @@ class Record(Shown):
     rechecks: list[BenchmarkResult] = []  # Second measurements, and experiments for a diagnosis.
     metrics: dict[str, Metric] = {}
     findings: list[Finding] = []
+    nodes: list[str] = []  # Those that a run between nodes found sound, or at fault.
     notes: list[str] = []
     analysis: list[str] = []
     last_good: str | None = None
@@ -200,6 +204,11 @@ class Record(Shown):
     def answer(self) -> Answer | None:
         """What was found of the user's commands. Such a record says nothing of the machine."""
         return self.ab or self.explanation or self.tuning or self.bisection
+
+    @property
+    def group(self) -> Group | None:
+        """The nodes and their rounds, in a run between nodes. `machine` then names the set."""
+        return next((result.group for result in self.benchmarks if result.group), None)
 
     @property
     def was_interrupted(self) -> bool:

@@ -31,6 +31,7 @@ STAGES = {
         StageRules("lowlevel", "Low level", Priority.HEALTH, gated=True, needs_bandwidth=False),
         StageRules("links", "Links", Priority.REST, gated=True),
         StageRules("burn", "Burn-in", Priority.HEALTH),
+        StageRules("nodes", "Between nodes", Priority.HEALTH),
         StageRules("rl", "RL", Priority.DETAIL, gated=True),
         StageRules("mujoco", "MuJoCo", Priority.DETAIL, fork_group="environments"),
         StageRules("atari", "Atari", Priority.DETAIL, fork_group="environments"),

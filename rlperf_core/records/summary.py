@@ -20,7 +20,7 @@ from rlperf_core.records.run import (
 )
 from rlperf_core.records.troubles import Trouble, Work, troubles_of
 
-LAYOUT = 5  # Of a summary. A stored one with another layout is made again.
+LAYOUT = 6  # Of a summary. A stored one with another layout is made again.
 
 
 class Card(NamedTuple):
@@ -121,6 +121,7 @@ class Summary(BaseModel):
     entries: dict[str, Entry]
     cards: list[Card] = []
     card_findings: list[tuple[str, int, float]] = []  # Kind, the card's number, and size.
+    nodes: list[str] = []
     probes: list[str] = []  # The extra runs that were tried.
     answer: str | None = None  # Of `rlperf ab`.
     made_of: str = ""  # The hardware in a few words. Machines that share them should be alike.

@@ -18,13 +18,17 @@ _SLOWDOWNS = {"hardware", "warm", "hot", "brake"}
 
 
 class Subject(NamedTuple):
-    about: Literal["benchmark", "card", "gpus", "listing", "health", "run"]
-    name: str = ""  # The benchmark's name, or the kind of the card's fault.
+    about: Literal["benchmark", "card", "port", "node", "gpus", "listing", "health", "run"]
+    name: str = ""  # Of the benchmark, the port or the node, or the kind of the card's fault.
     gpu: int | None = None
 
     def __str__(self) -> str:
         if self.about == "card":
             return f"{self.name} on gpu{self.gpu}"
+        if self.about == "port":
+            return f"port {self.name}"
+        if self.about == "node":
+            return f"{self.name} among other nodes"
         return self.name or ("the number of GPUs" if self.about == "gpus" else "the listing")
 
 
@@ -57,6 +61,7 @@ class Work(NamedTuple):
     light: tuple[str, ...] = ()  # The benchmarks that passed, and put no card under full load.
     loads: dict[int, float] = {}  # For each card that it used: the longest full load that passed.
     present: tuple[int, ...] = ()  # The machine's cards.
+    has_read_ports: bool = False
 
     @classmethod
     def of(cls, record: Record) -> "Work":
@@ -71,6 +76,7 @@ class Work(NamedTuple):
             light=tuple(sorted(result.name for result in passed if not _full_load(result))),
             loads=loads,
             present=tuple(gpu.index for gpu in record.hardware.gpus),
+            has_read_ports=record.hardware.ports is not None,
         )
 
     def would_show(self, trouble: Trouble) -> bool:
@@ -79,6 +85,8 @@ class Work(NamedTuple):
         A trouble is over once a later run, whose work would show it, does not have it.
         """
         about, name, gpu = trouble.subject
+        if about in ("port", "node"):  # Only a run between nodes can clear a node.
+            return about == "port" and self.has_read_ports
         if about == "card" and self.loads and gpu not in self.present:
             return True
         is_hard_enough = all(
@@ -103,7 +111,11 @@ def _full_load(result: BenchmarkResult) -> float:
 
 
 def _subjects(finding: Finding, record: Record) -> Iterator[Subject]:
-    if finding.metrics:
+    if finding.nodes:
+        yield from (Subject("node", name) for name in finding.nodes)
+    elif finding.ports:
+        yield from (Subject("port", name) for name in finding.ports)
+    elif finding.metrics:
         for name in finding.metrics:
             metric = record.metrics.get(name)
             yield Subject("benchmark", (metric and metric.benchmark) or name)

@@ -9,15 +9,20 @@ from rlperf_core.records.summary import Summary
 from rlperf_core.reports import markdown
 from rlperf_core.reports.answers import reports_of
 from rlperf_core.reports.junit import junit
+from rlperf_core.reports.nodes import node_table
 from rlperf_core.reports.run_report import claim_blocks, run_report, title_blocks
 from rlperf_core.reports.tables import metric_tables
 from rlperf_core.reports.verdict import advice_blocks, headline, verdict_blocks
 from rlperf_core.store.local import DESCRIPTION, HTML_REPORT, Records
 
+_NODES_SHOWN = 32
+
 
 def _tables(record: Record) -> Iterable[Block]:
     answer = record.answer
-    return reports_of(answer).tables(answer) if answer else metric_tables(record.metrics)
+    if answer:
+        return reports_of(answer).tables(answer)
+    return [*node_table(record, _NODES_SHOWN), *metric_tables(record.metrics)]
 
 
 def short_report(record: Record, verdict_first: bool = False) -> list[Block]:
@@ -25,7 +30,7 @@ def short_report(record: Record, verdict_first: bool = False) -> list[Block]:
     verdict = verdict_blocks(record)
     if record.answer:
         return [*_tables(record), *verdict]
-    rest = [*metric_tables(record.metrics), *claim_blocks(record), *advice_blocks(record)]
+    rest = [*_tables(record), *claim_blocks(record), *advice_blocks(record)]
     return [*verdict, Paragraph(""), *rest] if verdict_first else [*rest, *verdict]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from rlperf_core.analysis.card_health.examination import CHECKS, Examination
-from rlperf_core.analysis.wording import listing
+from rlperf_core.analysis.ports import PortExamination
+from rlperf_core.analysis.wording import listing, number
 from rlperf_core.document import Block, Bullets, Paragraph, printable
 from rlperf_core.records.run import Finding, RunVerdict
 
@@ -39,3 +40,17 @@ def health_report(
         yield Paragraph(first.name or "unknown model", f"{names}:")
         rest = (f"Not checked: {listing(x, len(CHECKS))} ({why})." for why, x in reasons.items())
         yield Bullets([f"Checked: {listing(first.checked, len(CHECKS))}.", *rest])
+
+
+def ports_report(ports: Sequence[PortExamination]) -> Iterator[Block]:
+    alike: dict[str, list[str]] = {}
+    for port in (each.state for each in ports):
+        if port.is_up:
+            rate = f" at {number(port.gbps)} Gb/s" if port.gbps else ""
+            state = f"{port.link_layer or 'RDMA'}, up{rate}"
+        else:
+            state = "down" if port.best else "down, and never seen up, so not checked"
+        state += "; the management port, so not checked" * port.is_management
+        alike.setdefault(state, []).append(port.name)
+    for state, names in alike.items():
+        yield Paragraph(f"{state}.", f"{listing(names, 16)}:")

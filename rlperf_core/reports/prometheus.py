@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from rlperf_core.analysis.card_health.examination import Examination
-from rlperf_core.records.judgement import Judgement
+from rlperf_core.analysis.ports import PortExamination
+from rlperf_core.records.judgement import Judgement, verdict_of
 from rlperf_core.records.run import EXIT_CODES, Finding, Record, RunVerdict, now
 
 _LEVELS: Mapping[str | None, int] = {"warn": 1, "fail": 2}
@@ -26,16 +27,17 @@ class _Textfile:
             gauge = self._gauges[name]
             (gauge.labels(*labels.values()) if labels else gauge).set(value)
 
-    def add_verdict(self, verdict: RunVerdict | None, findings: Sequence[Finding]) -> None:
+    def add_verdict(
+        self, verdict: RunVerdict | None, findings: Sequence[Finding], **whose: str
+    ) -> None:
         for each in EXIT_CODES:
-            self.add(
-                "verdict", "1 for its verdict, and 0 for the others.", each == verdict, verdict=each
-            )
+            meaning = "1 for its verdict, and 0 for the others."
+            self.add("verdict", meaning, each == verdict, verdict=each, **whose)
         kinds = Counter(
             (f.kind, f.severity, gpu) for f in findings for gpu in [*map(str, f.gpus)] or [""]
         )
         for (kind, severity, gpu), number in kinds.items():
-            what = {"kind": kind, "severity": severity, "gpu": gpu}
+            what = {"kind": kind, "severity": severity, "gpu": gpu, **whose}
             self.add("findings", "How many findings it has of this kind.", number, **what)
 
     def __str__(self) -> str:
@@ -46,7 +48,14 @@ def of_run(record: Record) -> str:
     file = _Textfile("rlperf", machine=record.machine, profile=record.profile)
     judgement = Judgement.of(record)
     ended = record.finished or now()
-    file.add_verdict(judgement.verdict, judgement.findings)
+    if record.nodes:  # A node's fault is its own, so that an alert names it and not the group.
+        for node in record.nodes:
+            own = [finding for finding in judgement.findings if node in finding.nodes]
+            file.add_verdict(verdict_of(own), own, machine=node)
+        rest = [finding for finding in judgement.findings if not finding.nodes]
+        file.add_verdict(verdict_of(rest, bool(judgement.errors)), rest)
+    else:
+        file.add_verdict(judgement.verdict, judgement.findings)
     file.add("run_timestamp_seconds", "When the run ended.", ended.timestamp())
     file.add("run_duration_seconds", "How long it took.", (ended - record.started).total_seconds())
     for name in dict.fromkeys(error.benchmark for error in judgement.errors):
@@ -66,7 +75,10 @@ def of_run(record: Record) -> str:
 
 
 def of_health(
-    verdict: RunVerdict, findings: Sequence[Finding], cards: Sequence[Examination]
+    verdict: RunVerdict,
+    findings: Sequence[Finding],
+    cards: Sequence[Examination],
+    ports: Sequence[PortExamination],
 ) -> str:
     file = _Textfile("rlperf_health")
     file.add_verdict(verdict, findings)
@@ -81,4 +93,11 @@ def of_health(
         file.add(
             "gpu_unchecked", "How many checks it does not allow.", len(card.not_checked), **which
         )
+    for port in ports:
+        name, rate = port.state.name, (port.state.gbps or 0) * 1e9 / 8
+        level = max((_LEVELS[finding.severity] for finding in port.findings), default=0)
+        file.add(
+            "port_status", "0 if the port is fine, 1 if it warns, 2 if it fails.", level, port=name
+        )
+        file.add("port_rate_bytes_per_second", "Its rate, or 0 if it is down.", rate, port=name)
     return str(file)

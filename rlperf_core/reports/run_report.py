@@ -17,6 +17,7 @@ from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import tables
 from rlperf_core.reports.answers import reports_of
+from rlperf_core.reports.nodes import nodes_report
 from rlperf_core.reports.verdict import advice_blocks, verdict_blocks
 
 _CHARTED_METRICS, _CHARTED_RUNS = 4, 200
@@ -50,7 +51,8 @@ def run_report(record: Record, history: Sequence[Summary] = ()) -> list[Block]:
         *title_blocks(record),
         *verdict_blocks(record),
         *section("Claimed and measured", claim_blocks(record)),
-        *section("Specifications", _specifications(record)),
+        *section("Nodes and pairs", nodes_report(record)),
+        *section("Specifications" + " of rank 0" * bool(record.group), _specifications(record)),
         *_measured(record, leading=True),
         *section("Comparison with the baseline", _against_baseline(record, history)),
         *section("Telemetry during the findings", _telemetry(record)),

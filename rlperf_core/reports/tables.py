@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.grid import FEWEST_CARDS, Grid
+from rlperf_core.analysis.ports import ports_in_words
 from rlperf_core.analysis.wording import count, listing, number
 from rlperf_core.document import Table
 from rlperf_core.records.hardware import Gpu, Hardware
@@ -126,6 +127,8 @@ def _host_rows(hardware: Hardware) -> Iterator[tuple[str, str]]:
     yield "Disk", _known(disk.model, disk.filesystem, *room)
     network = hardware.network
     yield "Network", _known(network.interface, _as("link {:,} Mb/s", network.link_mbps))
+    if hardware.ports:
+        yield "Ports", ports_in_words(hardware)
     yield "OS", _known(hardware.os.name, _as("Linux {}", hardware.os.kernel))
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from rlperf_core.analysis.wording import ACCEPT, count, for_run, listing
 from rlperf_core.document import Block, Bullets, Code, Paragraph
 from rlperf_core.records.judgement import Judgement
+from rlperf_core.records.nodes import NODES
 from rlperf_core.records.run import DIP, IMPORTED, Finding, Metric, Record
 from rlperf_core.reports.answers import reports_of
+from rlperf_core.reports.nodes import in_a_sentence
 
 _FINDINGS_SHOWN = 5
 
@@ -27,6 +29,8 @@ def _on_findings(findings: Sequence[Finding]) -> str:
 
 def _on_errors(record: Record, judgement: Judgement) -> str:
     hardware = record.hardware
+    if record.profile == NODES:
+        return f"The nodes could not be measured: {judgement.errors[0].reason.rstrip('.')}."
     problems = {hardware.gpu_error, *(gpu.problem for gpu in hardware.gpus)}
     failed = [error.benchmark for error in judgement.errors if not error.again]
     reasons = (
@@ -44,6 +48,8 @@ def headline(record: Record) -> str:
     judged = [metric for metric in judgement.metrics.values() if metric.verdict]
     if record.outcome == IMPORTED:
         return f"{count(len(judged), 'metric')} from another tool. Imports are not judged."
+    if judgement.verdict is None and record.profile == NODES:
+        return "This run between nodes did not finish."
     if judgement.verdict is None:
         return (
             f"This run did not finish. It has {count(len(judged), 'metric')}, not yet judged; "
@@ -53,6 +59,8 @@ def headline(record: Record) -> str:
         return _on_errors(record, judgement)
     if judgement.findings:
         return _on_findings(judgement.findings)
+    if record.group:
+        return in_a_sentence(record.group)
     if not judged:
         return "Nothing was measured."
     compared = sum(metric.baseline is not None for metric in judged)
@@ -67,7 +75,12 @@ def headline(record: Record) -> str:
 
 
 def _subjects(finding: Finding) -> list[str]:
-    return finding.metrics or [f"gpu{number}" for number in finding.gpus]
+    return (
+        finding.metrics
+        or finding.ports
+        or finding.nodes
+        or [f"gpu{number}" for number in finding.gpus]
+    )
 
 
 def _findings(findings: Sequence[Finding], said: str, run_id: str) -> Iterator[Block]:
@@ -113,6 +126,8 @@ def verdict_blocks(record: Record) -> list[Block]:
     blocks += _findings(judgement.findings, said, record.id)
     broken: defaultdict[str, list[str]] = defaultdict(list)
     for error in judgement.errors:
+        if record.profile == NODES and judgement.verdict == "error":  # The headline has it.
+            continue
         if error.reason == said and not record.benchmark(error.benchmark):
             continue
         why = "not measured" if error.reason == said else error.reason.rstrip(".")

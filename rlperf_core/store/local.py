@@ -13,6 +13,7 @@ from rlperf_core.errors import UsageError
 from rlperf_core.files import store, too_deep, write_atomically
 from rlperf_core.home import Home
 from rlperf_core.records.listing import Row
+from rlperf_core.records.nodes import NODES
 from rlperf_core.records.run import FORMAT, Record
 from rlperf_core.records.summary import LAYOUT, Summary
 from rlperf_core.store.index import Index
@@ -95,7 +96,8 @@ class Records:
         """The newest run under each host name and set of GPUs, newest first, read lazily."""
         newest: dict[str, Row] = {}
         for row in reversed(self.rows()):
-            newest.setdefault(row.identity, row)
+            if row.profile != NODES:  # Such a run has rank 0's hardware, and the group's name.
+                newest.setdefault(row.identity, row)
         yield from self.summaries_of(newest.values())
 
     def summary(self, run_id: str) -> Summary | None:

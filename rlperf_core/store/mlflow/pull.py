@@ -18,7 +18,7 @@ from rlperf_core.store.mlflow.tracking import SyncRequest, is_up
 # The newest runs show the noise, and name the runs that show their baselines. Those of format 1
 # name none, so the first since a decision come too. That keeps a first sync short among thousands.
 _NEWEST, _OLDEST, _FROM_OTHERS = 40, 20, 20
-_PROFILES = ("quick", "standard", "full", "burn", "imported")
+_PROFILES = ("quick", "standard", "full", "burn", "nodes", "imported")
 _MEASURED = " AND ".join(f"tags.profile != '{profile}'" for profile in ANSWER_PROFILES)
 _FOR_GAPS, _FOR_NAMES = 10, 500
 

@@ -9,6 +9,7 @@ import datetime
 import math
 import os
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -201,6 +202,11 @@ def _large_copy(target, source, non_blocking=False):
 
 def _join(backend, *, device_id=None, timeout=datetime.timedelta(minutes=1), **options):
     """There is no NCCL, so the ranks really meet and add over gloo."""
+    if log := os.environ.get("NCCL_DEBUG_FILE"):
+        network = state.read().get("nccl_network", "IB")
+        Path(log.replace("%p", str(os.getpid()))).write_text(
+            f"a:1:1 [0] NCCL INFO Using network {network}\n"
+        )
     _init_process_group("gloo", timeout=timeout, **options)
 
 

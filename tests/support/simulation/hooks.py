@@ -11,6 +11,7 @@ from simulation import nvml, state
 _REDIRECTED = (
     "/sys/bus/pci/",
     "/sys/class/dmi/",
+    "/sys/class/infiniband",
     "/proc/cpuinfo",
     "/proc/stat",  # It stands still, so tests that run side by side are no contention.
     "/proc/uptime",

@@ -1,0 +1,76 @@
+"""Which nodes to measure together next, and which of them the pairs so far show to be sound.
+
+A pair runs at the pace of its slower node. So one fast pair clears both of its nodes, and a node
+is at fault only if it is slow with every partner, among them one that has been cleared.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rlperf_core.records.nodes import Group, Round, Trial
+
+SOUND, FAILS = 0.75, 0.6  # Shares of the usual rate. A port at half its rate must fail.
+_PAIRINGS = 3  # With fewer, two slow nodes among four or five could be in every pair.
+_TRIES_OF_A_SUSPECT, _MOST_SUSPECT_ROUNDS = 2, 4
+MOST_ROUNDS = 1 + _PAIRINGS + _MOST_SUSPECT_ROUNDS
+
+
+class Pairs:
+    """What the rounds of pairs show."""
+
+    def __init__(self, group: Group) -> None:
+        self.best: dict[int, float] = {}  # The rate of each node's fastest pair.
+        for trial in group.trials("pairs", "suspects"):
+            for rank in trial.ranks if trial.rate else ():
+                self.best[rank] = max(self.best.get(rank, 0), trial.rate or 0)
+        # The upper quartile holds while a quarter of the nodes are sound, and one lucky pair of
+        # many does not move it.
+        ordered = sorted(self.best.values())
+        self.usual = ordered[3 * len(ordered) // 4] if ordered else None
+        self.passed = [rank for rank in group.present if self.usual and self.share(rank) >= SOUND]
+        self.suspects = sorted(set(group.present) - set(self.passed))
+        retried = {
+            suspect
+            for suspect, partner in (trial.ranks for trial in group.trials("suspects"))
+            if partner in self.passed
+        }
+        self.at_fault = [rank for rank in self.suspects if rank in retried]
+
+    def share(self, rank: int) -> float:
+        return self.best.get(rank, 0) / (self.usual or 1)
+
+
+def next_round(group: Group) -> Round | None:
+    ranks, done = group.present, Counter(each.kind for each in group.rounds)
+    if len(ranks) > 1 and not done["all"]:
+        return Round(kind="all", trials=[Trial(ranks=ranks)])
+    if len(ranks) < 3:
+        return None
+    if done["pairs"] < _PAIRINGS:
+        return Round(kind="pairs", trials=_pairing(ranks, done["pairs"]))
+    if done["suspects"] < _MOST_SUSPECT_ROUNDS and (trials := _against_the_sound(group)):
+        return Round(kind="suspects", trials=trials)
+    return None
+
+
+def _pairing(ranks: Sequence[int], number: int) -> list[Trial]:
+    """Each node with its next neighbour, then with its other one, and then across the group."""
+    if number < 2:
+        ring = [*ranks[number:], *ranks[:number]]
+        return [Trial(ranks=list(pair)) for pair in zip(ring[::2], ring[1::2], strict=False)]
+    # In an odd group, the first and the last are the neighbours that have not met yet.
+    ends, rest = ([(ranks[0], ranks[-1])], ranks[1:-1]) if len(ranks) % 2 else ([], ranks)
+    across = zip(rest[: len(rest) // 2], rest[len(rest) // 2 :], strict=False)
+    return [Trial(ranks=list(pair)) for pair in (*ends, *across)]
+
+
+def _against_the_sound(group: Group) -> list[Trial]:
+    """Each suspect, first in its trial, with the nearest sound node that it has not just had."""
+    pairs, earlier = Pairs(group), [trial.ranks for trial in group.trials("suspects")]
+    tries, free, trials = Counter(suspect for suspect, _ in earlier), list(pairs.passed), []
+    for suspect in sorted(pairs.suspects, key=tries.__getitem__):
+        if free and tries[suspect] < _TRIES_OF_A_SUSPECT:
+            *_, partner = min(([suspect, x] in earlier, abs(x - suspect), x) for x in free)
+            free.remove(partner)
+            trials.append(Trial(ranks=[suspect, partner]))
+    return trials

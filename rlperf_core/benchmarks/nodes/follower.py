@@ -1,0 +1,94 @@
+"""What every node does, rank 0 too: it comes, and then carries out one round after another."""
+
+import os
+import re
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import count
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from rlperf_core.benchmarks.nodes.meeting import Arrival, Order, Report, open_store
+from rlperf_core.benchmarks.nodes.place import Place
+from rlperf_core.benchmarks.nodes.summing import Task, take_part
+from rlperf_core.harness.benchmark import Context
+from rlperf_core.harness.child import describe
+from rlperf_core.harness.workers import Silent, Workers
+from rlperf_core.records.nodes import Node
+
+_NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+_FOR_EVER = 86_400  # The process that started this one has the deadline.
+
+
+def follow(
+    node: Node, place: Place, context: Context, gpus: Sequence[int], pipe: Connection
+) -> None:
+    """Each order goes down the pipe too, as a sign that rank 0 is alive."""
+    store = open_store(place, _FOR_EVER)
+    arrival = Arrival(node=node, address=_own_address(towards=place.address) or "")
+    store.set(f"came/{place.rank}", arrival.model_dump_json())
+    pipe.send(None)
+    with ExitStack() as running:
+        for number in count():
+            order = Order.model_validate_json(store.get(f"order/{number}"))
+            running.close()
+            if not order.teams:
+                store.set(f"left/{place.rank}", "")
+            pipe.send(order)
+            if not order.teams:
+                return
+            for team in (team for team in order.teams if place.rank in team):
+                report = _carry_out(Task(number, order, team, place, context, gpus), running)
+                store.set(f"report/{number}/{place.rank}", report.model_dump_json())
+
+
+def _carry_out(task: Task, running: ExitStack) -> Report:
+    order, log = task.order, task.context.scratch / f"nccl-{task.number}"
+    os.environ |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{log}.%p"}
+    os.environ["NCCL_DEBUG_SUBSYS"] = "INIT"
+    if interface := _interface(towards=task.place.address if task.place.rank else order.peer):
+        # gloo would take the address of the host's name, which on Debian is a loopback one.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    try:
+        with ExitStack() as stack:
+            workers = stack.enter_context(Workers())
+            for position in range(order.gpus or 1):
+                workers.start(partial(take_part, task, position), "its process")
+            reports: list[Report] = workers.replies(order.deadline)
+            running.push(stack.pop_all())
+    except Silent:
+        reports = [Report(problem=f"it hung for {order.deadline:g} s")]
+    except Exception as error:  # noqa: BLE001 - rank 0 is told, and decides who is at fault
+        reports = [Report(problem=describe(error).message)]
+    report = next((each for each in reports if each.problem), reports[0])
+    if not report.problem:
+        report.seconds = list(map(max, zip(*(each.seconds for each in reports), strict=True)))
+    report.transport = _transport(sorted(log.parent.glob(f"{log.name}.*")))
+    return report
+
+
+def _transport(logs: Sequence[Path]) -> str | None:
+    """NCCL tells of its choice only in its log."""
+    found = (_NETWORK.search(log.read_text(errors="replace")) for log in logs)
+    return next((each[1].strip() for each in found if each), None)
+
+
+def _own_address(towards: str) -> str | None:
+    """Connecting a datagram socket only looks up the route. Nothing is sent."""
+    with suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(towards, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    return None
+
+
+def _interface(towards: str) -> str | None:
+    own, interfaces = _own_address(towards), psutil.net_if_addrs()
+    return next(
+        (name for name in interfaces if any(x.address == own for x in interfaces[name])), None
+    )

@@ -1,0 +1,101 @@
+"""`--profile nodes`: what each node says of itself, and the part of those that store nothing."""
+
+import os
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+
+from rlperf_core.benchmarks.nodes.place import Place, place_in
+from rlperf_core.config.settings import Settings
+from rlperf_core.errors import RlperfError, UsageError
+from rlperf_core.hardware.discovery import discover, machine_name
+from rlperf_core.harness import supervisor
+from rlperf_core.harness.lock import machine_lock
+from rlperf_core.home import Home
+from rlperf_core.pipeline import steps
+from rlperf_core.pipeline.health import check_health
+from rlperf_core.pipeline.plan import Plan
+from rlperf_core.pipeline.run import Progress, Run
+from rlperf_core.pipeline.runner import Runner
+from rlperf_core.records.hardware import Hardware
+from rlperf_core.records.nodes import NODES, Ailment, Node
+from rlperf_core.store.local import Records
+
+
+def is_a_follower(settings: Settings) -> bool:
+    """Whether this is a rank other than 0, which only takes part."""
+    return settings.profile == NODES and place_in(os.environ).rank > 0
+
+
+def node_lock(
+    settings: Settings, hardware: Hardware, progress: Progress
+) -> AbstractContextManager[None]:
+    """The machine's lock, which ranks of one group share, or they would wait for each other."""
+    place = place_in(os.environ)
+    if place.local_rank and hardware.visible_gpus:
+        raise UsageError(
+            "It was started more than once on this node. One process uses all of a node's GPUs, "
+            "so give --ntasks-per-node 1 to srun, --nproc-per-node 1 to torchrun or -N 1 to mpirun."
+        )
+    return machine_lock(
+        f"a run of {place.size} nodes that meet at {place.meeting}",
+        lambda other: progress.note(f"Waiting for {other} to finish."),
+        settings.lock_wait,
+        is_shared=True,
+    )
+
+
+def _name(settings: Settings, hardware: Hardware, records: Records) -> str:
+    """The name that this host's other runs have, so that `rlperf machines` gives it one row."""
+    known = (run.machine for run in records.identities() if run.hostname == hardware.os.hostname)
+    return (
+        settings.machine
+        or next(known, None)
+        or os.environ.get("SLURMD_NODENAME")
+        or machine_name(hardware, records.identities())
+    )
+
+
+def _with_this_node(plan: Plan, home: Home, place: Place) -> Plan:
+    hardware, settings = plan.context.hardware, plan.settings
+    node = Node(
+        rank=place.rank,
+        name=_name(settings, hardware, Records(home)),
+        host=hardware.os.hostname,
+        gpus=len(plan.benchmarks[0].needed_gpus()),
+        why_no_gpu=hardware.short_gpu_error,
+        rdma_ports=sum(port.is_up and not port.is_management for port in hardware.ports or ()),
+    )
+    with suppress(RlperfError):  # The node then shows no GPU, and says why.
+        node.health = [
+            Ailment(
+                **finding.model_dump(include={"kind", "severity", "message", "causes"}),
+                is_on_a_port=bool(finding.ports),
+            )
+            for finding in check_health(home, settings.ignore_ports).findings
+        ]
+    return replace(plan, context=plan.context.model_copy(update={"node": node}))
+
+
+def check_this_node(run: Run, runner: Runner) -> None:
+    run.plan = _with_this_node(run.plan, run.services.home, place_in(os.environ))
+
+
+def name_the_group(run: Run, runner: Runner) -> None:
+    """The record belongs to the set of nodes, which is known only once they have met."""
+    if group := run.record.group:
+        run.rename(group.name)
+        if run.services.publishes:
+            steps.fetch_history(run, runner)
+
+
+def follow(settings: Settings, home: Home, progress: Progress) -> None:
+    """Take part until rank 0 is done. It raises only if there is no rank 0 to give the verdict."""
+    hardware, place = discover(home.root), place_in(os.environ)
+    plan = Plan.make(settings, hardware, home, began=0)
+    home.prepare()
+    with node_lock(settings, hardware, progress):
+        plan, [benchmark] = _with_this_node(plan, home, place), plan.benchmarks
+        result, _ = supervisor.attempt(benchmark, plan.context, plan.timeout(benchmark))
+    if result.status != "ok":
+        raise RlperfError(f"On {plan.context.node}: {result.reason}.")
+    progress.note(f"{plan.context.node} is done. Rank 0 has the verdict and the record.")

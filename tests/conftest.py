@@ -113,6 +113,8 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that the workers end together."""
     longest = (
         "test_serve.py",
+        "test_nodes.py",
+        "test_slurm.py",
         "test_prefect_ui.py",
         "test_service_faults.py",
         "test_fleet.py",

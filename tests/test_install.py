@@ -6,10 +6,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
+import install
 import pip_sources
 from torch_builds import Gpus, choose
 
@@ -155,6 +159,51 @@ def test_a_constraint_may_pin_a_local_pre_release(clone, is_installed):
     else:
         wheel(clone.wheels, "torch", version, {"torch.py": TORCH})
     assert clone.torch() == version
+
+
+@pytest.mark.slow
+def test_health_installs_no_torch_and_a_later_run_adds_it(clone):
+    for name in install.FOR_HEALTH:
+        wheel(clone.wheels, name.replace("-", "_"), "1")
+    packages = clone.root.glob
+    done = subprocess.run(
+        [clone.root / "scripts/run", "health"], env=clone.env, capture_output=True
+    )
+    assert b"what `rlperf health` needs" in done.stderr
+    assert (len(list(packages(".venv/**/typer-*"))), list(packages(".venv/**/torch*"))) == (1, [])
+    assert clone.torch() == "2.13.0+cpu"
+    again = subprocess.run(
+        [clone.root / "scripts/run", "health"], env=clone.env, capture_output=True
+    )
+    assert b"Installing" not in again.stderr
+
+
+@pytest.mark.fresh
+def test_health_imports_only_what_its_install_has_and_other_commands_say_so(machine):
+    """The libraries that the small install leaves out are hidden from this one."""
+    needed, waiting = {"rlperf"}, list(install.FOR_HEALTH)
+    while waiting:
+        needed.add(name := canonicalize_name(waiting.pop()))
+        more = map(Requirement, metadata.requires(name) or ())
+        waiting += [x.name for x in more if not x.marker or x.marker.evaluate({"extra": ""})]
+    hidden = [
+        module
+        for module, packages in metadata.packages_distributions().items()
+        if needed.isdisjoint(map(canonicalize_name, packages))
+    ]
+    machine.simulate("h100", cuda=False)
+    (machine.folder / "small.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n"
+        "from rlperf_core.cli.app import main\nmain()"
+    )
+
+    def small(*arguments):
+        command = [sys.executable, "small.py", *arguments]
+        return subprocess.run(command, cwd=machine.folder, env=machine.env, capture_output=True)
+
+    assert small("health", "--prometheus", "h.prom", "--json", "h.json").stdout.startswith(b"PASS")
+    done = small("run")
+    assert (done.returncode, b"scripts/setup --no-dev`" in done.stderr) == (3, True)
 
 
 @pytest.mark.slow

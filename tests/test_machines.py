@@ -1,6 +1,5 @@
 """Many machines and many runs in one home."""
 
-import os
 import shutil
 import subprocess
 from datetime import timedelta
@@ -10,12 +9,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from builders import H100, run, steady
-from driving import COMMAND
 from rlperf_core.records.run import Decision, Record, now
 from rlperf_core.store.local import Records
 from rlperf_core.store.past import history_of
 
-DEPLOYMENTS = Path(__file__).parents[1] / "deployments"
 SLOW = {"gpu0.h2d.pinned": 12}
 
 
@@ -130,25 +127,3 @@ def test_prometheus_gets_the_verdict_and_the_figures(machine):
     machine.simulate("ecc", cuda=False)("health", "--prometheus", "h.prom", code=1)
     samples = checked_metrics(machine.folder / "h.prom")
     assert [s.value for s in samples if s.name == "rlperf_health_gpu_status"] == [2]
-
-
-def slurm(machine, script):
-    """With a stand-in for scontrol, which needs a cluster."""
-    programs = {"RLPERF": " ".join(COMMAND) + ' "$@"', "SCONTROL": 'printf "%s\\n" "$@" > drained'}
-    for name, line in programs.items():
-        (file := machine.folder / name).write_text(f"#!/bin/sh\n{line}\n")
-        file.chmod(0o755)
-        machine.env[name] = str(file)
-    machine.env |= {"RLPERF_HOME": str(machine.home.root), "SLURMD_NODENAME": "n7"}
-    env = machine.env | {"SLURM_JOB_ID": "42", "PATH": os.defpath, "PROFILE": "standard"}
-    return subprocess.run(["sh", DEPLOYMENTS / script], cwd=machine.folder, env=env).returncode
-
-
-def test_the_prolog_drains_a_sick_node_and_the_batch_job_measures_one(machine):
-    assert slurm(machine, "slurm-benchmark.sbatch") == 0
-    assert machine.records.find("n7").reason == "Slurm job 42"
-    assert slurm(machine.simulate("h100", cuda=False), "slurm-prolog.sh") == 0
-    assert not (machine.folder / "drained").exists()
-    assert slurm(machine.simulate("ecc", cuda=False), "slurm-prolog.sh") == 1
-    *words, reason = (machine.folder / "drained").read_text().splitlines()
-    assert (words, "gpu0" in reason) == (["update", "nodename=n7", "state=drain"], True)

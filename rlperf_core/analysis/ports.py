@@ -65,9 +65,7 @@ def continued(now: PortReading, earlier: PortReading | None) -> PortReading:
             port.symbol_errors = kept if is_current else Count(value=errors, at=now.at)
     guids = {port.guid for port in now.ports if port.guid}
     for port in earlier.ports if earlier else ():
-        # Across a boot, an adapter may have been taken out or renamed. That is said only once.
-        was_said = port.is_gone and port.best and port.best.boot != now.boot
-        if port.best and not now.port(port.name) and port.guid not in guids and not was_said:
+        if port.best and not now.port(port.name) and port.guid not in guids:  # Or it was renamed.
             kept_facts = port.model_dump(exclude={"is_up", "gbps", "state", "counters"})
             now.ports.append(PortState(**kept_facts | {"is_gone": True}))
     return now
@@ -130,7 +128,7 @@ class _Rules:
         reads = "the kernel no longer lists it" if port.is_gone else f"it reads {port.state}"
         action = self._reseat
         if port.is_gone:
-            action = "Look for its driver's errors in dmesg, and reboot."
+            action = f"Look for its driver's errors in dmesg, and reboot. {_IF_MEANT}"
         elif port.state.startswith(("INIT", "ARMED")):
             action = "Its cable works, but no subnet manager has set it up. Check that one runs."
         self._find(severity, "port_down", "is down", f"{reads}, and it was up {when}", action)

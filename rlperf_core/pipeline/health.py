@@ -13,7 +13,6 @@ from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards, 
 from rlperf_core.home import Home
 from rlperf_core.pipeline.port_checks import read_ports
 from rlperf_core.records.hardware import OLDEST_HOST_GEN, Gpu, Hardware
-from rlperf_core.records.health import CardState
 from rlperf_core.records.judgement import verdict_of
 from rlperf_core.records.run import Cause, Finding, RunVerdict
 from rlperf_core.records.summary import cards_of
@@ -41,19 +40,6 @@ class Health(BaseModel):
 
 def check_health(home: Home, ignored_ports: Collection[str] = ()) -> Health:
     hardware, states = read_cards(home.root, _PATIENCE, must_work=True)
-    others = unlisted(hardware) if all(gpu.bus_id for gpu in hardware.gpus) else {}
-    with home.as_its_owner(card_states.TOPIC):  # Only the kernel's log needs root.
-        return _judged(home, hardware, states, others, ignored_ports)
-
-
-def _judged(
-    home: Home,
-    hardware: Hardware,
-    states: Sequence[CardState],
-    others: dict[str, bool],
-    ignored_ports: Collection[str],
-) -> Health:
-    """`others` are the cards that the driver does not show, and whether each has fallen off."""
     wanted = [gpu for gpu in hardware.gpus if gpu.visible]
     earlier, roll, notes = card_states.last_readings(home, states), card_states.last_roll(home), []
     cards = [
@@ -64,7 +50,7 @@ def _judged(
     for card in cards:
         card.findings = [f for f in card.findings if not _is_accepted(f, hardware, home)]
     gone = {bus: name for bus, name in roll.cards.items() if _is_gone(bus, hardware)}
-    others = others if wanted else {}
+    others = unlisted(hardware) if wanted and all(gpu.bus_id for gpu in hardware.gpus) else {}
     # A job that was given some of the cards does not answer for the rest.
     fallen = [bus for bus in others if others[bus] and "CUDA_VISIBLE_DEVICES" not in os.environ]
     is_sudden = bool(fallen) or roll.boot == boot_id()
@@ -158,8 +144,9 @@ def _is_accepted(finding: Finding, hardware: Hardware, home: Home) -> bool:
     if not finding.acceptable or not (gpu := hardware.gpu(finding.gpus[0])):
         return False
     records = Records(home)
-    machine = next((run.machine for run in records.identities() if gpu.uuid in run.gpu_uuids), "")
-    history = history_of(records, machine, cards_of(hardware))
+    with home.as_its_owner(card_states.TOPIC):  # Reading runs renews their index.
+        runs = (run for run in records.identities() if gpu.uuid in run.gpu_uuids)
+        history = history_of(records, next((run.machine for run in runs), ""), cards_of(hardware))
     return is_accepted_limit(finding, hardware, history.accepted_limits(gpu.index))
 
 

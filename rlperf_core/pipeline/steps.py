@@ -74,8 +74,7 @@ def _read_ports(run: Run) -> None:
         checkup.previous_ports = stored
     checkup.ports[1:], run.record.health = [reading], checkup
     try:
-        with home.as_its_owner(card_states.TOPIC):
-            card_states.keep_ports(home, reading)
+        card_states.keep_ports(home, reading)
     except OSError as error:
         checkup.not_stored = card_states.why_not_stored(home, error)
     run.save()
@@ -95,8 +94,7 @@ def _read_cards(run: Run) -> None:
     states = [_state_of(gpu, found) for gpu in run.record.hardware.gpus if gpu.index in used]
     earlier = card_states.last_readings(home, states)
     try:
-        with home.as_its_owner(card_states.TOPIC):
-            card_states.keep_readings(home, states)
+        card_states.keep_readings(home, states)
     except OSError as error:
         checkup.not_stored = card_states.why_not_stored(home, error)
     if checkup.start:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -13,6 +13,7 @@ from rlperf_core.records.health import CardState
 from rlperf_core.records.ports import PortReading
 
 TOPIC = "health"
+M = TypeVar("M", bound=BaseModel)
 
 
 class Roll(BaseModel):
@@ -22,38 +23,49 @@ class Roll(BaseModel):
     cards: dict[str, str] = {}
 
 
+def _last(home: Home, key: str, kind: type[M]) -> M | None:
+    with suppress(OSError, ValueError), home.as_its_owner(TOPIC):
+        return kind.model_validate_json(home.note(TOPIC, key).read_bytes())
+    return None
+
+
+def _keep(home: Home, key: str, reading: BaseModel) -> None:
+    """Raises OSError where the home takes no writes."""
+    with home.as_its_owner(TOPIC):  # A prolog runs as root, and the service does not.
+        write_atomically(home.note(TOPIC, key), reading.model_dump_json())
+
+
 def last_readings(home: Home, states: Sequence[CardState]) -> list[CardState]:
     """The stored readings of these cards. Each state takes over what its card's reading knows."""
     found = []
     for state in states:
-        if not state.uuid:
-            continue
-        with suppress(OSError, ValueError):
-            found.append(CardState.model_validate_json(home.note(TOPIC, state.uuid).read_bytes()))
-            if found[-1].boot == state.boot:
-                state.continue_from(found[-1])
+        if state.uuid and (earlier := _last(home, state.uuid, CardState)):
+            found.append(earlier)
+            if earlier.boot == state.boot:
+                state.continue_from(earlier)
     return found
 
 
 def keep_readings(home: Home, states: Sequence[CardState]) -> None:
-    """Raises OSError where the home takes no writes."""
     for state in states:
         if state.uuid:
-            write_atomically(home.note(TOPIC, state.uuid), state.model_dump_json())
-
-
-def _ports_file(home: Home) -> Path:
-    return home.note(TOPIC, f"ports of {os.uname().nodename}")
+            _keep(home, state.uuid, state)
 
 
 def last_ports(home: Home) -> PortReading | None:
-    with suppress(OSError, ValueError):
-        return PortReading.model_validate_json(_ports_file(home).read_bytes())
-    return None
+    return _last(home, f"ports of {os.uname().nodename}", PortReading)
 
 
 def keep_ports(home: Home, reading: PortReading) -> None:
-    write_atomically(_ports_file(home), reading.model_dump_json())
+    _keep(home, f"ports of {os.uname().nodename}", reading)
+
+
+def last_roll(home: Home) -> Roll:
+    return _last(home, os.uname().nodename, Roll) or Roll()
+
+
+def keep_roll(home: Home, roll: Roll) -> None:
+    _keep(home, os.uname().nodename, roll)
 
 
 def why_not_stored(home: Home, error: OSError) -> str:
@@ -62,13 +74,3 @@ def why_not_stored(home: Home, error: OSError) -> str:
         f"({error.strerror}), so the next reading cannot tell what is new. Give that folder to "
         "this user, or pick another home with --home or RLPERF_HOME."
     )
-
-
-def last_roll(home: Home) -> Roll:
-    with suppress(OSError, ValueError):
-        return Roll.model_validate_json(home.note(TOPIC, os.uname().nodename).read_bytes())
-    return Roll()
-
-
-def keep_roll(home: Home, roll: Roll) -> None:
-    write_atomically(home.note(TOPIC, os.uname().nodename), roll.model_dump_json())

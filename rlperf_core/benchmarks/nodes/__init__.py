@@ -72,7 +72,7 @@ class Nodes(Benchmark):
             group = lead(store, place, self._order, self.deadline, lambda x: meter.state(group=x))
         if problem := why_nothing_worked(group):
             raise UnusableDevice(problem)
-        meter.add_all(self._figures(group))
+        meter.add_all(self.figures(group))
 
     def _order(self, gpus: int) -> Order:
         mebibytes = self.mebibytes or (_ON_GPUS if gpus else _ON_CPUS)
@@ -95,7 +95,7 @@ class Nodes(Benchmark):
         except Exception as error:  # It has missed the deadline, or its connection has broken.
             raise UnusableDevice(f"{who} died or hangs, or is cut off from this node") from error
 
-    def _figures(self, group: Group) -> dict[str, Measurement]:
+    def figures(self, group: Group) -> dict[str, Measurement]:
         """A figure that a known fault has lowered, or that lacks a node, is not judged."""
         pairs, [whole], found = Pairs(group), group.trials("all"), {}
         is_sound = len(group.present) == len(group.nodes) and not pairs.at_fault

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -28,6 +29,7 @@ def follow(
     node: Node, place: Place, context: Context, gpus: Sequence[int], pipe: Connection
 ) -> None:
     """Each order goes down the pipe too, as a sign that rank 0 is alive."""
+    _wait_for_rank_0(place)
     store = open_store(place, _FOR_EVER)
     arrival = Arrival(node=node, address=_own_address(towards=place.address) or "")
     store.set(f"came/{place.rank}", arrival.model_dump_json())
@@ -44,6 +46,14 @@ def follow(
             for team in (team for team in order.teams if place.rank in team):
                 report = _carry_out(Task(number, order, team, place, context, gpus), running)
                 store.set(f"report/{number}/{place.rank}", report.model_dump_json())
+
+
+def _wait_for_rank_0(place: Place) -> None:
+    """The store's own retries grow to a minute apart, so an early node would come too late."""
+    while True:
+        with suppress(OSError), socket.create_connection((place.address, place.port), timeout=3):
+            return
+        time.sleep(0.25)
 
 
 def _carry_out(task: Task, running: ExitStack) -> Report:

@@ -81,6 +81,24 @@ def _plug_in(folder, card):
     (folder / "sys/bus/pci/devices" / address).symlink_to(device)
 
 
+def plug_in_ports(folder, ports):
+    """`ports` has, by adapter, what differs from a sound InfiniBand port at 400 Gb/s."""
+    shutil.rmtree(adapters := folder / "sys/class/infiniband", ignore_errors=True)
+    for name, given in ports.items():
+        facts = {"up": True, "gbps": 400, "layer": "InfiniBand", "board": "MT_1", "fw": "28.1"}
+        facts |= given
+        _files(adapters / name, board_id=facts["board"], fw_ver=facts["fw"])
+        _files(
+            adapters / name / "ports/1",
+            state="4: ACTIVE" if facts["up"] else "1: DOWN",
+            phys_state="5: LinkUp" if facts["up"] else "2: Polling",
+            rate=f"{facts['gbps'] if facts['up'] else 10} Gb/sec (4X NDR)",
+            link_layer=facts["layer"],
+        )
+        counters = {"link_downed": 0, "symbol_error": 0} | facts.get("counters", {})
+        _files(adapters / name / "ports/1/counters", **counters)
+
+
 def describe(folder, machine):
     """What NVML and CUDA read. It may change while rlperf runs."""
     cards = []
@@ -113,5 +131,6 @@ def write(folder, machine):
     _files(folder / "proc", cpuinfo=cpus, stat="cpu0 0 0 0 0 0 0 0 0", uptime=uptime)
     _files(folder / "proc/sys/kernel/random", boot_id=machine.get("boot", "first"))
     _files(folder / "sys/class/dmi/id", chassis_type=machine.get("chassis", 3))
+    plug_in_ports(folder, machine.get("ports", {}))
     if "kernel_log" in machine:  # Without one, it is a container that may not read it.
         _files(folder / "dev", kmsg="\n".join(machine["kernel_log"]))

@@ -66,8 +66,8 @@ class Nodes(Benchmark):
                 store = open_store(place, self.deadline, as_host=True)
             except RuntimeError as error:
                 raise UnusableDevice(
-                    f"rank 0 cannot open its meeting place at {place.meeting} "
-                    f"({str(error).partition(chr(10))[0]}). Check MASTER_ADDR, or set MASTER_PORT"
+                    f"rank 0 cannot listen at {place.meeting}. Check that MASTER_ADDR is its "
+                    "address, or give MASTER_PORT a free port. Its log has torch's own words"
                 ) from error
             group = lead(store, place, self._order, self.deadline, lambda x: meter.state(group=x))
         if problem := why_nothing_worked(group):

@@ -42,7 +42,9 @@ def one_try(hosts: Sequence[Any], slow: Sequence[int], home: Path) -> bool:
     named = sorted(name for finding in record.findings for name in finding.nodes)
     pairs, seconds = Pairs(record.group), time.monotonic() - began
     shares = " ".join(f"{pairs.share(rank):.0%}" for rank in range(len(hosts)))
-    print(f"  {record.verdict} {named} best pairs {shares} of {pairs.usual} GB/s, {seconds:.0f} s")
+    print(
+        f"  {record.verdict} {named} best pairs {shares} of {pairs.usual:.4f} GB/s, {seconds:.0f} s"
+    )
     wanted = sorted(hosts[rank].name for rank in slow)
     return named == wanted and record.verdict == ("fail" if slow else "pass")
 

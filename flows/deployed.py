@@ -1,16 +1,18 @@
 """The flows that deployments start. The machine's environment names the home and the config."""
 
+import logging
 import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from prefect import State, flow, get_run_logger
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import FlowRun
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.context import FlowRunContext
 from prefect.states import Cancelled, Completed, Failed
+from prefect.utilities.urls import url_for
 
 from rlperf_core.analysis.fleet import Member
 from rlperf_core.config.loading import load_settings
@@ -23,7 +25,6 @@ from rlperf_core.orchestration import api
 from rlperf_core.orchestration.requests import (
     MAX_REASON,
     RESULT_ARTIFACT,
-    Glob,
     Reason,
     Request,
     run_name,
@@ -72,7 +73,20 @@ def _cut(reasons: str) -> str:
     return reasons if len(reasons) <= MAX_REASON else reasons[: MAX_REASON - len(more)] + more
 
 
-def _with_waiting(asked: Request) -> Request:
+def _merge(client: SyncPrefectClient, other: FlowRun, name: str) -> None:
+    """End a run that this one takes over, and lead whoever opens it here."""
+    ours, said = _this_run(), "Another run asked for the same, and has the verdict"
+    merged: State[Any] = Cancelled(name=api.MERGED, message=f"{said}: {ours.id}")
+    client.set_flow_run_state(other.id, merged, force=True)
+    client.update_flow_run(other.id, name=f"{name} (merged)")
+    page = url_for(ours) or f"/runs/flow-run/{ours.id}"
+    link = f"[The run that has the verdict]({page})"
+    client.create_artifact(ArtifactCreate(type="markdown", data=link, flow_run_id=other.id))
+    entry = {"name": "prefect.flow_runs", "level": logging.INFO, "timestamp": now().isoformat()}
+    client.create_logs([entry | {"message": f"{said}: {page}", "flow_run_id": str(other.id)}])
+
+
+def _with_waiting(asked: Request, machine: str, profile: str) -> Request:
     """Take over the due runs that ask for the same as this one: a burst, or missed schedules."""
     ours, reasons = _this_run(), [redact(asked.reason)]
     if ours.deployment_id is None:
@@ -90,20 +104,23 @@ def _with_waiting(asked: Request) -> Request:
                 together = "; ".join(dict.fromkeys([*reasons, reason]))
                 fits = len(together) <= MAX_REASON or len(reasons) > _MOST_REASONS
                 if fits and (theirs.profile, theirs.only) == (wish.profile, wish.only):
-                    merged: State[Any] = Cancelled(name=api.MERGED, message=str(ours.id))
-                    client.set_flow_run_state(other.id, merged, force=True)
+                    _merge(client, other, run_name(machine, profile, reason))
                     if reason not in reasons and theirs.model_fields_set & {"reason"}:
                         get_run_logger().info("Also asked for: %s", reason)
                         reasons.append(reason)
     return asked.model_copy(update={"reason": _cut("; ".join(reasons))})
 
 
-def _measure(request: Request) -> State[Any]:
-    home, progress = Home.locate(), _LogProgress()
-    profile = request.profile or load_settings().serve.rerun_profile
+def _measure(asked: Request) -> State[Any]:
+    home, progress, configured = Home.locate(), _LogProgress(), load_settings()
+    machine, profile = (
+        this_machine(configured, home),
+        asked.profile or configured.serve.rerun_profile,
+    )
+    request = _with_waiting(asked, machine, profile)
     settings = load_settings(profile=profile, reason=request.reason, only=request.only)
     with get_client(sync_client=True) as client:
-        name = run_name(this_machine(settings, home), profile, redact(request.reason))
+        name = run_name(machine, profile, redact(request.reason))
         client.update_flow_run(_this_run().id, name=name)
     if users := watch.wait_for_idle_gpus(home, settings.serve.busy_wait, settings.lock_wait):
         return Completed(name="Skipped", message=f"The GPU stayed busy: {users}.")
@@ -123,14 +140,14 @@ def _serve(parameters: dict[str, Any], settles: bool) -> State[Any]:
         asked = _asked_by(parameters)
         if settles:
             time.sleep(load_settings().serve.settle)  # For the rest of a burst to arrive.
-        return _measure(_with_waiting(asked))
+        return _measure(asked)
     except UsageError as error:
         return Failed(name="Rejected", message=redact(str(error)))
 
 
 @flow(name="rlperf-scheduled", persist_result=False)
 def scheduled(
-    profile: Profile = "standard", reason: Reason = "scheduled", only: list[Glob] | None = None
+    profile: Profile = "standard", reason: Reason = "scheduled", only: list[str] | None = None
 ) -> State[Any]:
     """Measure this machine once its GPUs are idle."""
     return _serve({"profile": profile, "reason": reason, "only": only}, settles=False)
@@ -151,7 +168,7 @@ def rerun(
         event: Leave it empty. A trigger puts its event's id here.
         reason: Why. It is stored with the run.
         profile: By default the machine's `serve.rerun_profile`.
-        only: Globs of the benchmarks to run, such as cpu or gpu*.
+        only: Globs of the benchmarks to run, such as cpu or gpu*. Commas may part them.
     """
     parameters = {"request": request, "reason": reason, "profile": profile, "only": only}
     return _serve(parameters, settles=True)

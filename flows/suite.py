@@ -37,7 +37,7 @@ def pipeline(run: Run) -> State[Any]:
     """The body of every flow that measures."""
     run.record.flow_run_id = flow_run.id
     carry_out(run, Orchestrated())
-    outputs.leave_artifacts(run.record, run.services.home)
+    outputs.leave_artifacts(run.record, run.services.records)
     verdict, problems = run.judgement.verdict, run.services.problems
     message = " ".join([headline(run.record), *problems])
     if verdict == "fail":

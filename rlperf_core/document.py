@@ -1,5 +1,6 @@
 """The parts of a report. All text is plain: each renderer escapes it for its own markup."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,11 +28,27 @@ class Code:
     text: str
 
 
+class Verbatim(str):
+    """A table's cell that holds a user's command. No mark in it means anything."""
+
+
+class Link(str):
+    """A table's cell that leads somewhere. A terminal shows its text alone."""
+
+    address: str
+
+    def __new__(cls, text: str, address: str) -> "Link":
+        link = super().__new__(cls, text)
+        link.address = address
+        return link
+
+
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     align: str = ""  # "l" or "r" for each column; left where it says nothing.
+    is_prose: bool = False  # Its cells are sentences, so a terminal gives each a line.
 
     def is_right(self, column: int) -> bool:
         return self.align[column : column + 1] == "r"
@@ -42,6 +59,7 @@ class Table:
             [self.header[at] for at in keep],
             [[row[at] for at in keep] for row in self.rows],
             "".join("r" if self.is_right(at) else "l" for at in keep),
+            self.is_prose,
         )
 
 
@@ -52,6 +70,7 @@ class Line:
     y: Sequence[float]
     spans: Sequence[tuple[float, float]] = ()
     is_guide: bool = False
+    stands_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,7 @@ class Chart:
     lines: Sequence[Line]
     marks: Sequence[float] = field(default=())  # Change points.
     doubling: bool = False
+    counts: bool = False  # Its values are whole numbers.
 
 
 @dataclass(frozen=True)
@@ -95,6 +115,13 @@ def section(title: str, blocks: Iterable[Block]) -> list[Block]:
     """A heading over the blocks, or nothing if there are none."""
     body = [block for block in blocks if not isinstance(block, Table) or block.rows]
     return [Heading(title), *body] if body else []
+
+
+def commands_apart(text: str) -> list[str]:
+    """Every second part is a command that one of our own sentences quotes in backticks."""
+    if isinstance(text, Verbatim):
+        return [text]
+    return re.split(r"`((?:rlperf|git diff|nvidia-smi|perfquery) [^`]+)`", text)
 
 
 def printable(text: str) -> str:

@@ -9,16 +9,16 @@ from prefect.blocks.core import Block
 from prefect.exceptions import FailedRun
 
 from rlperf_core.document import Bullets, Paragraph
-from rlperf_core.home import Home
 from rlperf_core.records.run import Record
 from rlperf_core.reports import markdown
 from rlperf_core.reports.verdict import verdict_blocks
-from rlperf_core.store.mlflow.urls import run_link
+from rlperf_core.store.local import Records
+from rlperf_core.store.mlflow import urls
 
 _LEVELS = {"pass": logging.INFO, "warn": logging.WARNING}
 
 
-def leave_artifacts(record: Record, home: Home) -> None:
+def leave_artifacts(record: Record, records: Records) -> None:
     """The verdict, in the flow's log too, since that is the page that opens."""
     blocks, lines = verdict_blocks(record), []
     create_markdown_artifact(markdown.render(blocks), key="rlperf-summary")
@@ -28,9 +28,17 @@ def leave_artifacts(record: Record, home: Home) -> None:
         elif isinstance(block, Bullets):
             lines += block.items
     if record.tracking:
-        link = run_link(record.tracking, home)
-        create_link_artifact(link, "This run in MLflow", key="rlperf-mlflow")
-        lines.append(f"MLflow: {link}")
+        hint = urls.hint(record.tracking, records.home)
+        links = {
+            "rlperf-mlflow": ("This run in MLflow", urls.run_link(record.tracking, records.home))
+        }
+        if good := urls.last_good(record, records):
+            both = urls.compare_link([good, record.tracking], records.home)
+            links["rlperf-compare"] = ("Beside the last good run", both)
+        for key, (text, link) in links.items():
+            needs = markdown.render([Paragraph(text + hint)])
+            create_link_artifact(link, text + " (after rlperf ui)" * bool(hint), key, needs)
+            lines.append(f"{text}: {link}{hint}")
     get_run_logger().log(_LEVELS.get(record.outcome, logging.ERROR), "%s", "\n".join(lines))
 
 

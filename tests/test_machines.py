@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from builders import H100, run, steady
+from rlperf_core.analysis.rhythm import rhythm_of
 from rlperf_core.records.run import Decision, Record, now
 from rlperf_core.store.local import Records
 from rlperf_core.store.past import history_of
@@ -45,6 +46,26 @@ def test_machines_shows_what_is_wrong_since_when_and_who_is_silent_or_slow(machi
     assert [each["since_run"] for each in found[0]["wrong"]] == [sick[-3].id]
     page = (machine.folder / "m.html").read_text()
     assert page.index("&lt;b&gt;sick") < page.index("3 hours ago (silent)") < page.index("late<")
+
+
+@pytest.mark.parametrize(
+    ("hours_ago", "is_silent"),
+    [
+        ([50.02, 50.01, 50], False),  # By hand.
+        ([50 + at / 15 for at in range(20)], False),  # In a loop.
+        ([900, 700, 690, 400, 330, 320], False),  # Now and then.
+        ([-8760, 2, 1], False),  # One has a wrong date.
+        ([-8760, 9, 8, 7, 6], True),
+        ([9, 8, 7.95, 7.9, 7, 6, 5], True),  # Hourly, and twice by hand.
+        ([4 + at / 12 for at in range(60)], True),  # Every five minutes.
+        ([73 + 24 * day for day in range(19) if day % 7 < 5], False),  # On weekdays.
+    ],
+)
+def test_only_a_machine_that_runs_regularly_can_be_silent(hours_ago, is_silent):
+    rhythm = rhythm_of([-3600 * hours for hours in hours_ago], now=0)
+    age = 3600 * min(hours for hours in hours_ago if hours > 0)
+    assert bool(rhythm and age > rhythm.patience) == is_silent
+    assert rhythm is None or rhythm.gap > 0
 
 
 def test_a_run_that_never_looked_clears_no_fault_and_accepting_does(machine):

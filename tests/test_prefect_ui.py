@@ -25,7 +25,7 @@ def served(tmp_path_factory, page):
     machine = Machine(tmp_path_factory.mktemp("operated"))
     machine.configure(f'machine = "{NAME}"\n[serve]\nwatch = 0\nsettle = 0\nhourly = ""')
     machine.configure('nightly = "0 2 29 2 *"\nweekly = "0 4 29 2 *"')
-    machine("measure")
+    machine("run")
     served = Served(machine)
     with served.serving():
         served.secret = (machine.home.prefect / "secret").read_text()
@@ -39,14 +39,32 @@ def served(tmp_path_factory, page):
         page.goto(f"{served.ui}/deployments/deployment/{served.ids['weekly']}")
         with page.expect_response(lambda response: response.request.method == "PATCH"):
             page.get_by_role("switch").last.click()
+        page.goto(f"{served.ui}/deployments/deployment/{served.ids['hourly']}")
+        page.get_by_role("button", name="Schedule", exact=True).last.click()
+        page.get_by_role("dialog").get_by_text("Cron", exact=True).last.click()
+        page.get_by_role("dialog").get_by_role("textbox").last.fill("7 7 29 2 *")
+        with page.expect_response(lambda response: response.url.endswith("/schedules")):
+            page.get_by_role("button", name="Save").click()
+        served.move(served.ids["nightly"], "0 3 29 2 *")
+        served.move(served.ids["weekly"], "0 5 29 2 *")
+    config = machine.folder / "rlperf.toml"
+    config.write_text(config.read_text().replace("0 4 29 2 *", "0 6 29 2 *"))
     with served.serving() as (_, output):
         served.said = output()
         yield served
 
 
-def test_a_schedule_that_was_paused_is_announced_as_paused(served):
+def test_schedules_that_were_added_or_moved_in_the_ui_outlast_a_restart(served, page):
+    assert re.search(r"hourly +quick +next at \d{4}-02-29 07:07", served.said)
+    assert re.search(r"nightly +standard +next at \d{4}-02-29 03:00", served.said)
+    assert "0 3 29 2 * (UTC) is kept from Prefect's UI" in served.said
+    page.goto(f"{served.ui}/deployments/deployment/{served.ids['hourly']}")
+    expect(page.get_by_text("07:07").last).to_be_visible(timeout=60_000)
+
+
+def test_a_later_edit_of_the_file_wins_and_says_so_and_a_pause_stays(served):
+    assert "has changed, so 0 6 29 2 * (UTC) replaces 0 5 29 2 * (UTC)" in served.said
     assert re.search(r"weekly +full +paused", served.said)
-    assert re.search(r"nightly +standard +next at \d{4}-02-29 02:00", served.said)
 
 
 def test_a_custom_rerun_has_fields_and_its_regression_reads_as_a_finding(served, page):
@@ -70,17 +88,25 @@ def test_a_custom_rerun_has_fields_and_its_regression_reads_as_a_finding(served,
     [record] = served.finished("new {x}")
     for said in ("probe.bandwidth lost 70%", record.tracking.run_id):
         expect(page.get_by_text(said).first).to_be_visible(timeout=60_000)
+    assert re.search(r"This run in MLflow: http\S+ \(after `rlperf ui --home /", logs())
+    assert re.search(r"Beside the last good run: http\S+#/compare-runs", logs())
     assert not re.search("Traceback|unexpected exception|exited with status", logs())
 
 
-def test_a_run_that_takes_over_another_keeps_both_reasons(served):
+def test_a_run_that_takes_over_another_keeps_both_reasons(served, page):
     served.machine.script("bandwidth", "10")
     for reason in ("new riser", "new driver"):
-        body = {"parameters": {"reason": reason}, "state": {"type": "SCHEDULED"}}
+        body = {"parameters": {"reason": reason, "only": ["probe, probe.*"]}, "state": {"type": "SCHEDULED"}}
         served.post(f"/deployments/{served.ids['nightly']}/create_flow_run", body)
     eventually(lambda: {"Completed", "Merged"} <= set(served.states("rlperf-scheduled")))
     [record] = [each for each in served.finished("new") if "riser" in each.reason]
     assert sorted(record.reason.split("; ")) == ["new driver", "new riser"]
+    runs = served.post("/flow_runs/filter", {}).json()
+    [merged] = [each for each in runs if each["state_name"] == "Merged"]
+    assert re.fullmatch(rf"{re.escape(NAME)} standard: new \w+ \(merged\)", merged["name"])
+    taker = served.machine.records.load(record.id).flow_run_id
+    page.goto(f"{served.ui}/runs/flow-run/{merged['id']}")
+    expect(page.get_by_text(f"/flow-run/{taker}").first).to_be_visible(timeout=60_000)
 
 
 def test_a_prefect_profile_chooses_the_server_and_an_old_one_is_named(served, machine):

@@ -14,7 +14,6 @@ from rlperf_core.reports.files import short_report, write_reports
 from rlperf_core.reports.junit import junit
 from rlperf_core.reports.run_report import run_report
 from rlperf_core.reports.terminal import make_console, show
-from rlperf_core.store.mlflow.urls import compare_link
 from servers import http_server
 
 HOSTILE = "<script>alert(1)</script> [bold]|*x* [a](b) ' \" \x1b[31m"
@@ -125,10 +124,8 @@ def test_a_browser_shows_the_report_and_compares_two_runs_in_mlflow(runs, machin
         page.goto(address)
         expect(page.get_by_role("link", name="100% standard")).to_have_count(2, timeout=60_000)
         assert address.partition("#")[0] in machine("show", "latest").stdout
-        link = compare_link(
-            [summary.tracking for summary in machine.records.summaries()], machine.home
-        )
-        page.goto(address.partition("#")[0] + link[link.index("#") :])
+        page.get_by_role("link", name="FAIL").click()
+        page.get_by_role("link", name="Compare with the last good run").click()
         expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible(timeout=60_000)
         expect(page.get_by_role("link", name="gpu0.h2d.pinned", exact=True)).to_be_visible(
             timeout=60_000

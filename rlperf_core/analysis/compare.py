@@ -29,7 +29,9 @@ class Column(BaseModel):
     analysis: list[str]
     renumbered: dict[int, int] = {}  # Cards that are shown under their numbers in the first run.
     troubles: dict[str, str] = {}  # The metrics that warned or failed in the run itself.
+    restated: list[str] = []  # The metrics that only repeat another, as a time does a rate.
     price: float | None = None
+    has_steps: bool = False  # Whether a price would give the cost of its steps.
     explanation: Explanation | None = None  # Of a run of `rlperf explain`.
     steps_for_one: dict[str, float] = {}  # By workload, for one unit of the price's currency.
     cost_of_100m_steps: dict[str, float] = {}  # By workload.
@@ -100,8 +102,8 @@ def compare(records: Sequence[Record], policy: Policy, prices: Sequence[float] =
         column.explanation = record.explanation
         if shares_a_card:
             column.renumbered = {a: b for a, b in numbering.numbers.items() if a != b}
+        column.has_steps = bool(rates := _step_rates(run, column).items())
         if price := prices[at] if prices else record.settings.get("price"):
-            rates = _step_rates(run, column).items()
             column.price = price
             column.steps_for_one = {name: rate * 3600 / price for name, rate in rates}
             column.cost_of_100m_steps = {name: 1e8 / x for name, x in column.steps_for_one.items()}
@@ -132,7 +134,7 @@ def _step_rates(run: Figures, column: Column) -> dict[str, float]:
 
 
 def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
-    record, metrics = run.record, dict[str, Metric]()
+    record, metrics, restated = run.record, dict[str, Metric](), []
     for figure in (figure for figure in run if figure.family.is_compared(figure)):
         theirs = first.get(figure.name) if first else None
         metrics[figure.name] = metric = _against(figure, theirs, policy)
@@ -144,6 +146,7 @@ def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
                 shown.baseline = before.value if before else None
                 shown.change = detail.value / before.value - 1 if before and before.value else None
                 metrics[f"{figure.name}.{suffix}"] = shown
+                restated.append(f"{figure.name}.{suffix}")
     low = {f.name for f in run if f.name in metrics and metrics[f.name].verdict in ("warn", "fail")}
     analysis = list(overall(run, metrics, low))
     if any(metric.note == OTHER_HARDWARE for metric in metrics.values()):
@@ -151,7 +154,12 @@ def _column(run: Figures, first: Figures | None, policy: Policy) -> Column:
     own = ((name, metric.verdict) for name, metric in record.metrics.items())
     troubles = {name: verdict for name, verdict in own if verdict in ("warn", "fail")}
     return Column(
-        id=record.id, machine=record.machine, metrics=metrics, analysis=analysis, troubles=troubles
+        id=record.id,
+        machine=record.machine,
+        metrics=metrics,
+        analysis=analysis,
+        troubles=troubles,
+        restated=restated,
     )
 
 

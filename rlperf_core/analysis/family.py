@@ -56,7 +56,7 @@ class Family:
     needs_cpu: bool = True  # Otherwise busy CPUs are an unlikely cause, and a quota none.
     shares_the_host: bool = False  # In a virtual machine, even a deep dip may be a neighbour.
     slowed_by: Collection[str] = tuple(causes.TOPICS)  # The topics in which a change can slow it.
-    details: tuple[str, ...] = ()  # Suffixes of the extras that `rlperf compare` shows too.
+    details: tuple[str, ...] = ()  # Suffixes of the extras that restate a figure, for `compare`.
 
     def reporter(self) -> "Family":
         """Whose `report` shows its figures."""
@@ -119,7 +119,13 @@ class Family:
 
     def report(self, figures: Sequence["Figure"], record: "Record") -> Iterable[Block]:
         """Families that share a title and this method get one call, with all their figures."""
-        rows, grid = [], Grid({figure.name: record.metrics[figure.name] for figure in figures})
+        rows, grid = (
+            [],
+            Grid(
+                {figure.name: record.metrics[figure.name] for figure in figures},
+                record.failed_cards,
+            ),
+        )
         yield grid.table()
         for figure in (figure for figure in figures if grid.needs_a_row(figure.name)):
             metric, each = record.metrics[figure.name], figure.extra("seconds")

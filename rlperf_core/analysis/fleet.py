@@ -25,6 +25,7 @@ class Member(BaseModel):
     metrics: dict[str, Entry] = {}
     noise: dict[str, float] = {}  # As the machine's own plug-ins state it.
     outliers: dict[str, float] = {}  # Each metric's loss against the others' median.
+    peer: str | None = None  # For an outlier: a run of a machine that is as it should be.
 
     @classmethod
     def of(cls, run: Figures, summary: str) -> "Member":
@@ -62,6 +63,8 @@ def mark_outliers(members: Sequence[Member], policy: Policy) -> None:
                 and (loss := loss_of(centre - level)) >= _SMALLEST_LOSS
             ):
                 member.outliers[name] = loss
+                typical = min(range(len(group)), key=lambda at: abs(levels[at] - centre))
+                member.peer = group[typical].run
 
 
 def exit_code(members: Sequence[Member]) -> int:

@@ -1,6 +1,6 @@
 """The figures of many cards as one table, with a column for each card and the odd ones marked."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from rlperf_core.analysis.siblings import SLOW, beside_siblings
 from rlperf_core.analysis.wording import number
@@ -18,8 +18,10 @@ def _mark(metric: Metric, usual: float) -> str:
 
 
 class Grid:
-    def __init__(self, metrics: Mapping[str, Metric]) -> None:
-        self._metrics = metrics
+    """`failed` are the cards on which a benchmark failed. They get a column with or without values."""
+
+    def __init__(self, metrics: Mapping[str, Metric], failed: Collection[int] = ()) -> None:
+        self._metrics, self._failed = metrics, failed
         rows: dict[str, dict[int, str]] = {}
         for name, metric in metrics.items():
             if metric.named and len(metric.named.cards) == 1:
@@ -37,18 +39,19 @@ class Grid:
     def table(self, title: str = "", shown: Callable[[Metric], str] | None = None) -> Table:
         """The grid of the values, or of what `shown` gives. It is empty without enough cards."""
 
-        def cell(name: str | None) -> str:
+        def cell(name: str | None, card: int) -> str:
             if name is None:
-                return "–"
+                return "– (failed)" if card in self._failed else "–"
             metric, mark = self._metrics[name], self.marks[name]
-            return (shown(metric) if shown else number(metric.value)) + f" ({mark})" * bool(mark)
+            text = (shown(metric) or "–") if shown else number(metric.value)
+            return f"{text} ({mark})" if mark else text
 
-        cards = sorted({card for row in self._rows.values() for card in row})
+        cards = sorted({card for row in self._rows.values() for card in row} | set(self._failed))
         rows = [
             (
                 label,
                 "" if shown else self._metrics[row[min(row)]].unit,
-                *(cell(row.get(c)) for c in cards),
+                *(cell(row.get(c), c) for c in cards),
             )
             for label, row in self._rows.items()
         ]

@@ -13,7 +13,7 @@ from rlperf_core.analysis.card_health.examination import (
 )
 from rlperf_core.analysis.figures import Figure, Figures
 from rlperf_core.analysis.nodes import node_findings, node_notes
-from rlperf_core.analysis.ports import PortExamination, examine_ports
+from rlperf_core.analysis.ports import PortExamination, examine_ports, port_notes
 from rlperf_core.analysis.wording import count, listing
 from rlperf_core.records.health import CardState
 from rlperf_core.records.results import Others
@@ -48,7 +48,7 @@ def machine_notes(record: Record) -> Iterator[str]:
     yield from dict.fromkeys(note for each in cards for note in each.notes)
     yield from not_checked(cards)
     yield from node_notes(record.group) if record.group else ()
-    yield from dict.fromkeys(note for port in _ports(record) for note in port.notes)
+    yield from port_notes(list(_ports(record)))
     if record.health and record.health.not_stored:
         yield record.health.not_stored
 

@@ -196,7 +196,7 @@ def why_nothing_worked(group: Group) -> str | None:
 
 def node_notes(group: Group) -> Iterator[str]:
     pairs = Pairs(group)
-    if len(group.present) == 2:
+    if len(group.present) == 2 or len(pairs.best) == 2:
         yield TWO_ALONE
     elif pairs.passed and (open_ones := sorted(set(pairs.suspects) - set(pairs.at_fault))):
         names = listing([str(group.nodes[rank]) for rank in open_ones])
@@ -223,7 +223,7 @@ def node_notes(group: Group) -> Iterator[str]:
 def judged_nodes(group: Group) -> list[str]:
     """The nodes of which this run says that they are sound, or that they are not."""
     named = {name for finding in node_findings(group) for name in finding.nodes}
-    return sorted(named | {str(group.nodes[rank]) for rank in Pairs(group).passed})
+    return sorted(named | {str(group.nodes[rank]) for rank in Pairs(group).cleared})
 
 
 def transport_of(group: Group) -> str:

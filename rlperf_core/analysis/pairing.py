@@ -36,6 +36,11 @@ class Pairs:
         }
         self.at_fault = [rank for rank in self.suspects if rank in retried]
 
+    @property
+    def cleared(self) -> list[int]:
+        """Those that passed, unless they had only each other to be compared with."""
+        return self.passed if len(self.best) > 2 else []
+
     def share(self, rank: int) -> float:
         return self.best.get(rank, 0) / (self.usual or 1)
 
@@ -44,8 +49,9 @@ def next_round(group: Group) -> Round | None:
     ranks, done = group.present, Counter(each.kind for each in group.rounds)
     if len(ranks) > 1 and not done["all"]:
         return Round(kind="all", trials=[Trial(ranks=ranks)])
-    if len(ranks) < 3:
-        return None
+    if len(ranks) < 3:  # Two that are left of more still get a turn by themselves.
+        are_left = len(ranks) == 2 and all(x.ranks != ranks for x in group.trials("all", "pairs"))
+        return Round(kind="pairs", trials=[Trial(ranks=ranks)]) if are_left else None
     if done["pairs"] < _PAIRINGS:
         return Round(kind="pairs", trials=_pairing(ranks, done["pairs"]))
     if done["suspects"] < _MOST_SUSPECT_ROUNDS and (trials := _against_the_sound(group)):

@@ -1,6 +1,6 @@
 """What is wrong with InfiniBand and RoCE ports. docs/cluster.md has each limit and its source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -47,6 +47,7 @@ class PortExamination(BaseModel):
     state: PortState
     findings: list[Finding] = []
     notes: list[str] = []
+    full: list[str] = []  # The counters that can count no higher.
 
 
 def continued(now: PortReading, earlier: PortReading | None) -> PortReading:
@@ -86,6 +87,16 @@ def examine_ports(
             rules.rate()
             rules.counters()
         yield rules.found
+
+
+def port_notes(ports: Sequence[PortExamination]) -> Iterator[str]:
+    yield from dict.fromkeys(note for port in ports for note in port.notes)
+    for counter in LIMITS:
+        if names := list(dict.fromkeys(port.state.name for port in ports if counter in port.full)):
+            yield (
+                f"{counter} can count no higher on {listing(names)}, so new errors of that kind do "
+                "not show. `perfquery -R` clears an InfiniBand port's counters."
+            )
 
 
 class _Rules:
@@ -161,11 +172,7 @@ class _Rules:
         port, earlier = self._port, self._earlier
         if not port.best:  # Nothing is plugged in.
             return
-        if full := [name for name, value in port.counters.items() if value == LIMITS[name].full]:
-            self.found.notes.append(
-                f"On port {port.name}, {listing(full)} can count no higher, so new errors do not "
-                "show. `perfquery -R` clears the counters."
-            )
+        self.found.full = [name for name, x in port.counters.items() if x == LIMITS[name].full]
         if not earlier or earlier.boot != self._now.boot or not (before := _same(port, earlier)):
             return
         for name in (name for name in port.counters if name in before.counters):

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import pairwise, takewhile
-from statistics import median
+from itertools import takewhile
 
 from pydantic import BaseModel
 
 from rlperf_core.analysis.fleet import Member
+from rlperf_core.analysis.rhythm import rhythm_of
 from rlperf_core.records.judgement import WHOLE_RUN
 from rlperf_core.records.listing import Row
-from rlperf_core.records.run import IMPORTED, RunVerdict
+from rlperf_core.records.run import IMPORTED, Cause, RunVerdict
 from rlperf_core.records.summary import Summary
 from rlperf_core.records.troubles import LAPSES_AFTER_SECONDS, LISTING, NOT_BENCHMARKS, Trouble
 
-_SILENT_AFTER, _FEWEST_RUNS, _RUNS_FOR_GAP = 3, 3, 20
-_BURST, _LONGEST_RUN = 600, 3 * 3600
+_LONGEST_RUN = 3 * 3600
 _GRAVEST_FIRST = ("fail", "error", "warn")
 
 
@@ -24,6 +23,9 @@ class Wrong(BaseModel):
     verdict: RunVerdict
     message: str
     short: str
+    cause: Cause | None = None  # The likeliest, with its remedy.
+    remedy: str = ""  # For an error, which has no cause.
+    acceptable: bool = False
     run: str  # The latest that found it.
     since: datetime
     since_run: str
@@ -35,6 +37,9 @@ class Wrong(BaseModel):
             verdict=trouble.verdict,
             message=trouble.message,
             short=trouble.short,
+            cause=trouble.cause,
+            remedy=trouble.remedy,
+            acceptable=trouble.acceptable,
             run=run,
             since=datetime.fromtimestamp(first.started, UTC),
             since_run=first.id,
@@ -54,15 +59,6 @@ class Standing(Member):
         self.verdict, self.summary = self.wrong[0].verdict, self.wrong[0].message
 
 
-def _usual_gap(rows: Sequence[Row]) -> float | None:
-    """A few runs by hand, minutes apart, do not count against a schedule of hours."""
-    starts = [row.started for row in rows[-_RUNS_FOR_GAP:] if row.profile != IMPORTED]
-    gaps = [b - a for a, b in pairwise(starts)]
-    scheduled = [gap for gap in gaps if gap > _BURST]
-    gaps = scheduled if len(scheduled) >= _FEWEST_RUNS else gaps
-    return median(gaps) if len(starts) >= _FEWEST_RUNS else None
-
-
 def standing(
     rows: Sequence[Row], read: Callable[[str], Summary | None], now: float
 ) -> Standing | None:
@@ -72,7 +68,8 @@ def standing(
     rows = [row for row in rows if row.profile != IMPORTED] or rows
     last_start = rows[-1].started
     unfinished = list(takewhile(lambda row: not row.finished, reversed(rows)))
-    gap, rows = _usual_gap(rows), [row for row in rows if row.finished] or rows
+    rhythm = rhythm_of([row.started for row in rows if row.profile != IMPORTED], now)
+    rows = [row for row in rows if row.finished] or rows
     newest = {row.shape: row for row in rows}
     # Of the runs that did the same work, the newest speaks for all.
     places = {row.id: at for at, row in enumerate(rows)}
@@ -88,10 +85,8 @@ def standing(
             if any(each.work.would_show(trouble) for each in later):
                 continue
             if run.started.timestamp() < rows[-1].started - LAPSES_AFTER_SECONDS:
-                notes.append(
-                    f"There was trouble with {trouble.subject} on {run.started:%Y-%m-%d}, and it "
-                    "was not measured since."
-                )
+                said = f"On {run.started:%Y-%m-%d}: {trouble.short.rstrip('.')}."
+                notes.append(f"{said} That was not measured since.")
             else:
                 first = _first_with(trouble, rows[: places[run.id] + 1], shapes, read)
                 wrong.append(Wrong.of(trouble, run.id, first))
@@ -109,8 +104,8 @@ def standing(
         metrics={name: e for run in reversed(runs) for name, e in run.entries.items()},
         started=latest.started,
         age_seconds=age,
-        usual_gap_seconds=gap,
-        silent=bool(gap and age > _SILENT_AFTER * gap),
+        usual_gap_seconds=rhythm.gap if rhythm else None,
+        silent=bool(rhythm and age > rhythm.patience),
         wrong=wrong,
         notes=notes,
     )
@@ -120,9 +115,9 @@ def _unfinished(rows: Sequence[Row], now: float) -> Iterator[Wrong]:
     """`rows` are the last runs that did not finish, newest first. That one may still be running."""
     if len(rows) > 1 or (rows and now - rows[0].started > _LONGEST_RUN):
         said = f"Its last {f'{len(rows):,} runs' if rows[1:] else 'run'} did not finish."
-        yield Wrong.of(
-            Trouble(NOT_BENCHMARKS[WHOLE_RUN], "error", said, said), rows[0].id, rows[-1]
-        )
+        remedy = "Look for a crash, a reboot or a time limit. `rlperf run --resume` completes it."
+        trouble = Trouble(NOT_BENCHMARKS[WHOLE_RUN], "error", said, said, remedy=remedy)
+        yield Wrong.of(trouble, rows[0].id, rows[-1])
 
 
 def _first_with(

@@ -109,16 +109,26 @@ def _decide(
     json: Path | None,
 ) -> None:
     from rlperf_core.config.loading import load_settings
+    from rlperf_core.reports.files import write_reports
     from rlperf_core.store.deciding import deciding
     from rlperf_core.store.local import Records
+    from rlperf_core.store.past import history_of
 
-    with deciding(Records(home), load_settings(config).experiment, run, kind, reason) as record:
+    records = Records(home)
+    with deciding(records, load_settings(config).experiment, run, kind, reason) as record:
+        if kind == "accept" and not record.pruned:  # Or they would still say to accept it.
+            write_reports(records, record, history_of(records, record.machine).runs)
         start = f"run {record.id}" if kind == "accept" else "its next run"
         starts = f"The baseline of {record.machine} now starts at {start}"
         said = [f"{starts}."]
-        faults = [f.message for f in record.findings if f.gpus and not f.acceptable]
+        faults = [
+            f.message
+            for f in record.findings
+            if (f.gpus or f.ports or f.nodes) and not f.acceptable
+        ]
         if kind == "accept" and faults:
-            said = [f"{starts}, except for the figures of a faulty card."]
+            if any(metric.void for metric in record.metrics.values()):
+                said = [f"{starts}, except for the figures of a faulty card."]
             said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
         emit(map(Paragraph, said), json, {"run": record.id, **record.decisions[-1].model_dump()})
 

@@ -29,11 +29,9 @@ def link_blocks(records: "Records", record: "Record") -> Iterator[Block]:
     if record.tracking.deleted:
         yield Paragraph("this run was deleted there, so it is in no baseline.", "MLflow:")
         return
-    is_served = record.tracking.uri.startswith("http") or urls.ui_port(records.home)
-    hint = "" if is_served else " (after `rlperf ui`)"
-    yield Paragraph(urls.run_link(record.tracking, records.home) + hint, "MLflow:")
-    earlier = records.summary(record.last_good) if record.last_good else None
-    if earlier and (good := earlier.tracking) and good.uri == record.tracking.uri:
+    link = urls.run_link(record.tracking, records.home)
+    yield Paragraph(link + urls.hint(record.tracking, records.home), "MLflow:")
+    if good := urls.last_good(record, records):
         both = urls.compare_link([good, record.tracking], records.home)
         yield Paragraph(both, "Beside the last good run:")
 

@@ -1,18 +1,40 @@
 """The command that shows every machine on one screen."""
 
+import os
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from rlperf_core.cli import options as o
 from rlperf_core.cli.output import emit, write_report
-from rlperf_core.document import Block, Heading, Paragraph
+from rlperf_core.document import Block, Heading, Link, Paragraph
 from rlperf_core.home import Home
+
+if TYPE_CHECKING:
+    from rlperf_core.store.local import Records
+
+
+def _link(records: "Records", page: Path, run_id: str) -> str:
+    """A run's report, by a path from the page, so that the two can be moved together."""
+    from rlperf_core.store.local import HTML_REPORT
+    from rlperf_core.store.mlflow.urls import run_link
+
+    run, report = records.summary(run_id), records.folder(run_id) / HTML_REPORT
+    if run and run.tracking and run.tracking.uri.startswith("http") and not run.tracking.deleted:
+        return Link(run_id, run_link(run.tracking, records.home))
+    if report.exists():
+        return Link(run_id, quote(os.path.relpath(report, page.resolve().parent)))
+    return f"`rlperf show {run_id}`"
 
 
 def machines(
     report: o.Report = None, config: o.Config = None, home: o.HomeOption = None, json: o.Json = None
 ) -> None:
-    """Show each machine's verdict, what is wrong with it and since when, and the silent ones."""
+    """Show each machine's verdict, what is wrong with it, why, and what to do."""
     from rlperf_core.analysis.fleet import mark_outliers
     from rlperf_core.analysis.group_standing import with_groups
     from rlperf_core.analysis.standing import standing
@@ -21,7 +43,7 @@ def machines(
     from rlperf_core.records.listing import Row
     from rlperf_core.records.nodes import NODES
     from rlperf_core.records.run import now
-    from rlperf_core.reports.fleet import machines_report
+    from rlperf_core.reports.machines import machines_report
     from rlperf_core.store.local import Records
     from rlperf_core.store.mlflow import tracking
 
@@ -41,10 +63,15 @@ def machines(
     found = with_groups(list(filter(None, each)), between_nodes, records.summary, time.time())
     found.sort(key=lambda one: one.machine)
     mark_outliers(found, policy_of(settings))
-    blocks: list[Block] = [Paragraph(problem, "Not current:", "error")] if problem else []
-    blocks += machines_report(found) if found else [Paragraph(f"No runs in {records.home.root}.")]
+
+    def blocks(report_of: Callable[[str], str]) -> list[Block]:
+        stale: list[Block] = [Paragraph(problem, "Not current:", "error")] if problem else []
+        if not found:
+            return [*stale, Paragraph(f"No runs in {records.home.root}.")]
+        return [*stale, *machines_report(found, report_of)]
+
     for path in report or ():
         title = Heading(f"rlperf: machines at {now():%Y-%m-%d %H:%M} UTC", 1)
-        write_report(path, [title, *blocks])
+        write_report(path, [title, *blocks(partial(_link, records, path))])
     data = [one.model_dump(exclude={"metrics", "noise"}) for one in found]
-    emit(blocks, json, {"machines": data, "problem": problem})
+    emit(blocks("rlperf show {}".format), json, {"machines": data, "problem": problem})

@@ -43,8 +43,17 @@ def _duration(value: object) -> object:
     return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, value))
 
 
+def split_at_commas(given: object) -> object:
+    """People type "custom, cpu" where a list is asked for. No name has a comma."""
+    items = [given] if isinstance(given, str) else given
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return items
+    parts = ([part.strip() for part in item.split(",") if part.strip()] or [item] for item in items)
+    return [part for each in parts for part in each]
+
+
 Duration = Annotated[float, BeforeValidator(_duration), Field(ge=0)]
-Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Globs = Annotated[list[str], BeforeValidator(split_at_commas)]
 Text = Annotated[str, Field(min_length=1, max_length=500, coerce_numbers_to_str=True)]
 
 

@@ -5,16 +5,12 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
 from prefect import Flow
-from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.responses import DeploymentResponse
 from prefect.deployments.runner import RunnerDeployment
 from prefect.events import DeploymentEventTrigger
-from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.states import Scheduled
@@ -26,7 +22,8 @@ from rlperf_core.errors import RlperfError
 from rlperf_core.flows import deployed
 from rlperf_core.harness.lock import machine_is_busy
 from rlperf_core.home import Home
-from rlperf_core.launching.schedules import PROFILES, next_time
+from rlperf_core.launching.schedules import PROFILES
+from rlperf_core.launching.schedules_kept import reconcile, when_next
 from rlperf_core.orchestration import api
 from rlperf_core.orchestration.requests import EVENT, resource_id
 from rlperf_core.orchestration.trigger import deployment_name
@@ -73,25 +70,6 @@ def deployments(machine: str, serve: Serve) -> Iterator[tuple[str, RunnerDeploym
     yield of("watch", deployed.watcher)
 
 
-def _schedules_are_off(deployment: DeploymentResponse) -> bool:
-    return bool(deployment.schedules) and not any(each.active for each in deployment.schedules)
-
-
-def _is_paused(deployment: DeploymentResponse) -> bool:
-    return deployment.paused or _schedules_are_off(deployment)
-
-
-def _as_left(client: SyncPrefectClient, ours: RunnerDeployment) -> RunnerDeployment:
-    """Deploying it again must not undo a pause that someone set in the UI."""
-    with suppress(ObjectNotFound):
-        stored = client.read_deployment_by_name(ours.full_name)
-        ours.paused = stored.paused
-        if _schedules_are_off(stored):
-            for schedule in ours.schedules or ():
-                schedule.active = False
-    return ours
-
-
 def _requeue_interrupted(ids: list[UUID]) -> None:
     """Whatever was running when the last `serve` stopped is owed to someone still."""
     with api.connected() as client:
@@ -116,17 +94,11 @@ def _watch(deployment: UUID, machine: str, seconds: float) -> None:
         time.sleep(seconds)
 
 
-def _announce(machine: str, serve: Serve, ids: dict[str, UUID]) -> None:
-    lines = [f"Ready: serving {machine}."]
+def _announce(machine: str, serve: Serve, ids: dict[str, UUID], remarks: list[str]) -> None:
+    lines = [*remarks, f"Ready: serving {machine}."]
     with api.connected() as client:
         for kind, profile in PROFILES.items():
-            if not (cron := getattr(serve, kind)):
-                when = "no schedule"
-            elif _is_paused(client.read_deployment(ids[kind])):
-                when = "paused in Prefect's UI, so it will not run"
-            else:
-                when = f"next at {next_time(cron, serve.timezone):%Y-%m-%d %H:%M %Z}"
-            lines.append(f"  {kind:<8} {profile:<9} {when}")
+            lines.append(f"  {kind:<8} {profile:<9} {when_next(client.read_deployment(ids[kind]))}")
     lines.append(f"  rerun    {serve.rerun_profile:<9} on `rlperf trigger`, or on a change")
     lines.append(f"  watch    {'':<9} " + (f"every {serve.watch:g} s" if serve.watch else "off"))
     print("\n".join(lines), flush=True)
@@ -146,16 +118,17 @@ def main() -> None:
     with api.connected() as client:
         if age := api.too_old(client):
             print(age, flush=True)
-        ids: dict[str, Any] = {
-            kind: runner.add_deployment(_as_left(client, each))
-            for kind, each in deployments(machine, settings.serve)
-        }
+        ids, remarks = dict[str, Any](), []
+        for kind, each in deployments(machine, settings.serve):
+            if remark := reconcile(client, each):
+                remarks.append(f"The schedule of {kind}: {remark}")
+            ids[kind] = runner.add_deployment(each)
     _requeue_interrupted(list(ids.values()))
     if settings.serve.watch:
         threading.Thread(
             target=_watch, args=(ids["watch"], machine, settings.serve.watch), daemon=True
         ).start()
-    _announce(machine, settings.serve, ids)
+    _announce(machine, settings.serve, ids, remarks)
     asyncio.run(runner.start())
 
 

@@ -17,7 +17,7 @@ from prefect.events import Event, Resource
 from rlperf_core.errors import RlperfError
 from rlperf_core.orchestration.requests import EVENT, Request, resource_id
 
-MERGED = "Merged"  # The state of a run that another took over; its message is the other's id.
+MERGED = "Merged"  # The state of a run that another took over; its message ends with that one's id.
 PAGE = 200  # The most rows that the server gives at once.
 _BUSY_ROUNDS = 5  # Each has the client's own retries and pauses.
 

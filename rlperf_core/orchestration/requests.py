@@ -1,10 +1,11 @@
 """What may be asked of a machine from outside. None of it can name a command or a path."""
 
+import re
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from rlperf_core.config.settings import Profile
+from rlperf_core.config.settings import Profile, split_at_commas
 
 EVENT = "rlperf.rerun.requested"
 RESULT_ARTIFACT = "rlperf-result"
@@ -14,7 +15,15 @@ STATE_CODES = {"Completed": 0, "Warning": 0, "Regression": 1, "Rejected": 2}
 MAX_REASON = 500
 
 Reason = Annotated[str, Field(min_length=1, max_length=MAX_REASON)]
-Glob = Annotated[str, Field(pattern=r"^[a-z0-9_.*?\[\]!-]{1,80}$")]
+
+
+def _is_a_glob(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9_.*?\[\]!-]{1,80}", text):
+        raise ValueError("not a benchmark's name or a glob, such as cpu or gpu*")
+    return text
+
+
+Glob = Annotated[str, AfterValidator(_is_a_glob)]
 
 
 class Request(BaseModel):
@@ -24,7 +33,7 @@ class Request(BaseModel):
 
     reason: Reason = "requested"
     profile: Profile | None = None
-    only: list[Glob] = Field([], max_length=50)
+    only: Annotated[list[Glob], BeforeValidator(split_at_commas)] = Field([], max_length=50)
 
 
 def resource_id(machine: str) -> str:

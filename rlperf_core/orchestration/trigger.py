@@ -53,7 +53,7 @@ def trigger(machine: str, request: Request, wait: bool, timeout: float) -> Outco
                 )
             time.sleep(1)
             merged_into = run.state.message if run.state and run.state.name == api.MERGED else None
-            run = client.read_flow_run(UUID(merged_into) if merged_into else run.id)
+            run = client.read_flow_run(UUID(merged_into.split()[-1]) if merged_into else run.id)
     name = run.state.name or "Unknown"
     return Outcome(event, str(run.id), name, run.state.message or "", STATE_CODES.get(name, 3))
 

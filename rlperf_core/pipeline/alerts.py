@@ -25,7 +25,7 @@ from rlperf_core.records.troubles import (
     troubles_of,
 )
 from rlperf_core.reports.verdict import headline
-from rlperf_core.store.mlflow.urls import run_link
+from rlperf_core.store.mlflow.urls import hint, run_link
 
 # The mildest first.
 _SAID: dict[RunVerdict, str] = {
@@ -97,13 +97,17 @@ class Alerts:
     ) -> None:
         self._machine, self._node = node or record.machine, node and Subject("node", node)
         self._file, self._record = home.note("alerts", self._machine), record
-        self._link = record.tracking and run_link(record.tracking, home)
+        self._link = record.tracking and run_link(record.tracking, home) + hint(
+            record.tracking, home
+        )
         self._memory = _Memory()
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             stored = json.loads(self._file.read_bytes())
             self._memory = _Memory(**stored) if "open" in stored else _upgraded(stored, past)
         self._dropped: set[Subject] = set()
+        earlier = list(self._memory.open)
         self._update(warnings, offered)
+        self._known = {x.trouble.subject: x.trouble for x in (*earlier, *self._memory.open)}
         self._troubles = {x.trouble.subject: x.trouble for x in self._memory.open if x.is_told}
         self._states = {subject: trouble.verdict for subject, trouble in self._troubles.items()}
         self._save()
@@ -163,7 +167,7 @@ class Alerts:
             ("No longer measured", [subject for subject in over if subject in self._dropped]),
             ("Still wrong", [subject for subject in now if subject not in new]),
         ):
-            names = ["nothing was measured" if s.about == "run" else str(s) for s in subjects]
+            names = list(map(self._in_words, subjects))
             if names:
                 lines.append(f"{lead}: {listing(names, 8)}.")
             if subjects is new:
@@ -171,6 +175,11 @@ class Alerts:
                 lines += list(filter(None, details))[:_MOST_DETAILS]
         lines.append(self._link or f"rlperf show {self._record.id}")
         return "\n".join(lines)
+
+    def _in_words(self, subject: Subject) -> str:
+        if subject.about == "card" and (known := self._known.get(subject)) and known.cause:
+            return f"{known.cause.title} on gpu{subject.gpu}"
+        return "nothing was measured" if subject.about == "run" else str(subject)
 
     def mark_told(self, target: str) -> None:
         self._memory.heard[target] = list(self._states.items())

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from rlperf_core.analysis.card_health.examination import Examination, examine, is_accepted_limit
 from rlperf_core.analysis.causes import hands_on
-from rlperf_core.analysis.ports import PortExamination, examine_ports
+from rlperf_core.analysis.ports import PortExamination, examine_ports, port_notes
 from rlperf_core.analysis.wording import count
 from rlperf_core.hardware.checkup import boot_id, has_left_the_bus, read_cards, unlisted
 from rlperf_core.home import Home
@@ -66,7 +66,7 @@ def check_health(home: Home, ignored_ports: Collection[str] = ()) -> Health:
     ports = list(examine_ports(reading, last_ports, hardware))
     findings += [finding for card in cards for finding in card.findings]
     findings += [finding for port in ports for finding in port.findings]
-    notes += [note for port in ports for note in port.notes]
+    notes += port_notes(ports)
     findings.sort(key=lambda finding: finding.severity != "fail")
     lost = {state.index for state in states if state.problem}
     errors = [gpu.problem for gpu in wanted if gpu.problem and gpu.index not in lost]

@@ -111,6 +111,11 @@ class Finding(Model):
         return self
 
     @property
+    def precedence(self) -> tuple[bool, bool]:
+        """A sort key: the gravest first, and what is wrong before the rates that it lowers."""
+        return self.severity != "fail", self.kind in ("regression", "limit", "sibling")
+
+    @property
     def remedy(self) -> str:
         return self.causes[0].action if self.causes else ""
 
@@ -209,6 +214,15 @@ class Record(Shown):
     def group(self) -> Group | None:
         """The nodes and their rounds, in a run between nodes. `machine` then names the set."""
         return next((result.group for result in self.benchmarks if result.group), None)
+
+    @property
+    def failed_cards(self) -> set[int]:
+        """The GPUs on which a benchmark of one card gave no value."""
+        return {r.gpu for r in self.benchmarks if r.status == "failed" and r.gpu is not None}
+
+    @property
+    def acceptance(self) -> Decision | None:
+        return next((each for each in reversed(self.decisions) if each.kind == "accept"), None)
 
     @property
     def was_interrupted(self) -> bool:

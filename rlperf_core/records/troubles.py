@@ -52,6 +52,7 @@ class Trouble(NamedTuple):
     cause: Cause | None = None  # The likeliest, with the remedy.
     acceptable: bool = False
     shown_by: tuple[Effort, ...] = ()  # Only where lighter work may not show it.
+    remedy: str = ""  # Of an error, where one is known.
 
 
 class Work(NamedTuple):
@@ -147,7 +148,7 @@ def _shown_by(subject: Subject, record: Record) -> tuple[Effort, ...]:
 def troubles_of(record: Record) -> list[Trouble]:
     """Return the gravest trouble that the run found with each subject."""
     found: dict[Subject, Trouble] = {}
-    for finding in record.findings:  # The gravest come first.
+    for finding in sorted(record.findings, key=lambda finding: finding.precedence):
         cause = next(iter(finding.causes), None)
         said = (finding.severity, finding.message, finding.short, cause, finding.acceptable)
         for subject in _subjects(finding, record):
@@ -155,6 +156,10 @@ def troubles_of(record: Record) -> list[Trouble]:
     for error in errors_of(record) if record.verdict in ("fail", "error") else ():
         subject = NOT_BENCHMARKS.get(error.benchmark) or Subject("benchmark", error.benchmark)
         if subject not in found or found[subject].verdict != "fail":
-            short = f"{error.benchmark}: {record.hardware.without_remedy(error.reason)}"
-            found[subject] = Trouble(subject, "error", f"{error.benchmark}: {error.reason}", short)
+            what = record.hardware.without_remedy(error.reason)
+            # A GPU's problem says which GPU, and is the same for every benchmark that needs it.
+            short = f"{error.benchmark}: {what}" if what == error.reason else what
+            remedy = error.reason.removeprefix(what).strip()
+            message = f"{error.benchmark}: {error.reason}"
+            found[subject] = Trouble(subject, "error", message, short, remedy=remedy)
     return list(found.values())

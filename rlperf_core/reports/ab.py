@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from rlperf_core.analysis.wording import count, duration, quantity
-from rlperf_core.document import Block, Chart, Code, Line, Paragraph, Table
+from rlperf_core.document import Block, Chart, Code, Line, Paragraph, Table, Verbatim
 from rlperf_core.records.ab import AbResult
 
 _TONES = {"faster": "pass", "same": "pass", "slower": "fail", "inconclusive": "warn"}
@@ -55,7 +55,7 @@ def commands_table(result: AbResult) -> Table:
     for side in "ab":
         figures = [getattr(pair, side) for pair in result.pairs]
         shown = [quantity(pick(figures), unit) if figures else "" for pick in (median, min, max)]
-        rows.append((side.upper(), getattr(result, side), *shown))
+        rows.append((side.upper(), Verbatim(getattr(result, side)), *shown))
     return Table(("", "Command", "Median", "Lowest", "Highest"), rows, "llrrr")
 
 
@@ -64,7 +64,7 @@ def figures_table(result: AbResult) -> Table:
     words = {"faster": "better", "slower": "worse"}
     rows = [
         (
-            each.pattern,
+            Verbatim(each.pattern),
             "lower" if each.lower_is_better else "higher",
             *(quantity(median(getattr(p, side) for p in each.pairs), "") for side in "ab"),
             words.get(each.verdict, each.verdict),

@@ -12,9 +12,10 @@ from rlperf_core.document import Block, Bullets, Heading, Paragraph, Table, sect
 from rlperf_core.records.run import Record, as_shown
 from rlperf_core.reports.explanations_compared import side_by_side
 from rlperf_core.reports.published import Published
+from rlperf_core.reports.ranking import CLEAR_LEAD, opening
 from rlperf_core.reports.tables import change, specifications
 
-_CLEAR_LEAD = 1.05
+_NEEDS_STEPS = "Each run needs a training or an environment, as in `rlperf run --only rl`."
 Columns = dict[str, Column]  # By their labels, of which "A" is the first.
 
 
@@ -32,25 +33,36 @@ def comparison_report(
         for label, r in zip(labels, records, strict=True)
     ]
     header = ("", "Run", "Machine", "Started", "Profile", "Verdict", "Reason")
-    blocks: list[Block] = [Heading("rlperf: comparison", 1), Table(header, runs)]
+    blocks: list[Block] = [Heading("rlperf: comparison", 1)]
     explained = [record.explanation for record in records if record.explanation]
-    blocks += side_by_side(labels, explained) if explained else _remarks(columns)
+    if explained:
+        first, *rest = side_by_side(labels, explained)
+        blocks += [first, Table(header, runs), *rest]
+    else:
+        blocks += [*opening(columns, records), *_remarks(columns), Table(header, runs)]
     blocks += section("Steps for the money", _value(columns))
     rows = [(fact, *map(as_shown, each)) for fact, each in comparison.differences.items()]
     if len(records) > 1:
         same = Paragraph("No hardware or software fact differs.")
         blocks += section("What differs", [Table(("", *labels), rows) if rows else same])
-    if full:
-        machines = [{row[0]: row[1] for row in specifications(r).rows} for r in records]
-        parts = dict.fromkeys(part for each in machines for part in each)
-        rows = [(part, *(each.get(part, "–") for each in machines)) for part in parts]
-        blocks += section("Specifications", [Table(("", *labels), rows)])
     blocks += _results(records, columns, published)
     if published:
         lead = Paragraph("Others measured these with other methods, so they are not judged.")
         methods = Bullets([f"{p.title}: {p.method}." for p in published])
         blocks += section("Published figures", [lead, methods])
-    return blocks
+    return [*blocks, *section("Specifications", _specifications(labels, records) if full else ())]
+
+
+def _specifications(labels: Sequence[str], records: Sequence[Record]) -> list[Table]:
+    """What differs has a column for each run. What they share is given once."""
+    machines = [{row[0]: row[1] for row in specifications(r).rows} for r in records]
+    parts = dict.fromkeys(part for each in machines for part in each)
+    rows = [(part, *(each.get(part, "–") for each in machines)) for part in parts]
+    shared = [row[:2] for row in rows if len(set(row[1:])) == 1]
+    return [
+        Table(("", *labels), [row for row in rows if len(set(row[1:])) > 1]),
+        Table(("", "The same in all" if labels[1:] else labels[0]), shared),
+    ]
 
 
 def _remarks(columns: Columns) -> Iterator[Block]:
@@ -66,7 +78,9 @@ def _remarks(columns: Columns) -> Iterator[Block]:
 def _value(columns: Columns) -> Iterator[Block]:
     priced = {label: run for label, run in columns.items() if run.price}
     if len(priced) < 2:
-        if priced and len({run.machine for run in columns.values()}) > 1:
+        if not priced and len(columns) > 1:
+            yield Paragraph(_no_price(columns))
+        elif len({run.machine for run in columns.values()}) > 1:
             yield Paragraph("Only one of these runs has a price. Give --price once for each.")
         yield _costs(priced)
         return
@@ -76,7 +90,7 @@ def _value(columns: Columns) -> Iterator[Block]:
         best, second, *_ = sorted(steps, key=lambda label: -steps[label])
         if steps[second]:
             lead = steps[best] / steps[second]
-            winner = f"{priced[best].machine} ({best})" if lead >= _CLEAR_LEAD else ""
+            winner = f"{priced[best].machine} ({best})" if lead >= CLEAR_LEAD else ""
             wins.setdefault(winner, []).append(name)
             cells = (number(value / 1e6) if value else "–" for value in steps.values())
             rows.append((name, *cells, f"{best}, by {lead:.2f}×" if winner else "level"))
@@ -87,12 +101,20 @@ def _value(columns: Columns) -> Iterator[Block]:
         for winner, names in wins.items()
     )
     yield Paragraph(
-        " ".join(said) or "These runs share no workload with a sound figure in steps a second."
+        " ".join(said) or f"These runs share no sound rate in steps a second. {_NEEDS_STEPS}"
     )
     prices = (f"{label}, at {run.price:g} an hour" for label, run in priced.items())
     header = ("Million steps for one unit of money", *prices, "Better value")
     yield Table(header, rows, "l" + "r" * len(priced))
     yield _costs(priced)
+
+
+def _no_price(columns: Columns) -> str:
+    example = " ".join(f"--price {2.5 / (1 + at):.2g}" for at in range(min(len(columns), 4)))
+    said = f"To see what steps cost, give each run's price for an hour, as in {example}."
+    if all(run.has_steps for run in columns.values()):
+        return said
+    return f"{said} {_NEEDS_STEPS}"
 
 
 def _costs(priced: Columns) -> Table:
@@ -112,7 +134,11 @@ def _results(
     stated = {name: (m.family, m.labels) for c in columns.values() for name, m in c.metrics.items()}
     stages = {name: r.stage for each in records for r in each.benchmarks for name in r.measurements}
     sections: dict[str, dict[str, Family]] = {}
-    for name in dict.fromkeys([*stated, *(name for p in published for name in p.figures)]):
+    restated = {name for column in columns.values() for name in column.restated}
+    shown = [
+        name for name in stated if name not in restated or any(name in p.figures for p in published)
+    ]
+    for name in dict.fromkeys([*shown, *(name for p in published for name in p.figures)]):
         family, _ = identify(name, *stated.get(name, (None, {})), stages.get(name, ""))
         sections.setdefault(family.title, {})[name] = family
     runs = {label: Figures(each, identify) for label, each in zip(columns, records, strict=True)}
@@ -127,7 +153,13 @@ def _grids(names: Sequence[str], columns: Columns) -> tuple[list[Table], set[str
     """The grids of runs with many cards, and the metrics that still need a row of their own."""
     tables, odd = [], set[str]()
     for label, run in columns.items():
-        grid = Grid(metrics := {name: run.metrics[name] for name in names if name in run.metrics})
+        metrics = {name: run.metrics[name] for name in names if name in run.metrics}
+        own = {
+            n: metrics[n].model_copy(update={"verdict": x})
+            for n, x in run.troubles.items()
+            if n in metrics
+        }
+        grid = Grid(metrics | own)
         tables.append(grid.table(f"Each GPU in {label}"))
         if any(metric.change is not None for metric in metrics.values()):
             tables.append(grid.table(f"Change in {label}", change))

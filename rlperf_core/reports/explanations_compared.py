@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rlperf_core.analysis.bottlenecks import short_time
 from rlperf_core.analysis.phase_blocks import phase_chart
 from rlperf_core.analysis.wording import number
-from rlperf_core.document import Block, Paragraph, Table
+from rlperf_core.document import Block, Paragraph, Table, Verbatim
 from rlperf_core.records.explanation import PHASES, Explanation, Phase
 
 
@@ -42,6 +42,6 @@ def side_by_side(labels: Sequence[str], runs: Sequence[Explanation]) -> Iterator
     yield Table(("Share, and time for a step", *labels), rows, "l" + "r" * len(runs))
     yield phase_chart({x: run.split for x, run in zip(labels, runs, strict=True) if run.split})
     if len({run.command for run in runs}) > 1:
-        commands = [(label, run.command) for label, run in zip(labels, runs, strict=True)]
+        commands = [(label, Verbatim(run.command)) for label, run in zip(labels, runs, strict=True)]
         yield Table(("", "The commands differ"), commands)
     yield Paragraph("Each ran once, at its own time. `rlperf ab` can show a small difference.")

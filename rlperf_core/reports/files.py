@@ -22,7 +22,7 @@ def _tables(record: Record) -> Iterable[Block]:
     answer = record.answer
     if answer:
         return reports_of(answer).tables(answer)
-    return [*node_table(record, _NODES_SHOWN), *metric_tables(record.metrics)]
+    return [*node_table(record, _NODES_SHOWN), *metric_tables(record.metrics, record.failed_cards)]
 
 
 def short_report(record: Record, verdict_first: bool = False) -> list[Block]:

@@ -7,6 +7,7 @@ from rlperf_core.analysis.ports import PortExamination
 from rlperf_core.analysis.wording import listing, number
 from rlperf_core.document import Block, Bullets, Paragraph, printable
 from rlperf_core.records.run import Finding, RunVerdict
+from rlperf_core.reports.remedies import by_remedy
 
 _LONGEST_REASON = 200
 
@@ -24,9 +25,9 @@ def health_report(
     notes: Sequence[str],
     cards: Sequence[Examination],
 ) -> Iterator[Block]:
-    for finding in findings:
-        yield Paragraph(finding.message, f"{finding.severity}:", finding.severity)
-        yield Bullets([f"What to do: {finding.remedy}"])
+    for action, found in by_remedy(findings):
+        yield from (Paragraph(each.message, f"{each.severity}:", each.severity) for each in found)
+        yield Bullets([f"What to do: {action}"])
     yield from (Paragraph(error, "error:", "error") for error in errors)
     yield from (Paragraph(note, "Note:") for note in notes)
     alike: dict[tuple[object, ...], list[Examination]] = {}

@@ -3,7 +3,17 @@
 import re
 from collections.abc import Iterable
 
-from rlperf_core.document import Block, Bullets, Code, Heading, Paragraph, Table, printable
+from rlperf_core.document import (
+    Block,
+    Bullets,
+    Code,
+    Heading,
+    Link,
+    Paragraph,
+    Table,
+    commands_apart,
+    printable,
+)
 
 
 def _text(text: str) -> str:
@@ -14,9 +24,14 @@ def _text(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Our own sentences quote commands in backticks."""
-    parts = re.split(r"(`(?:rlperf|git) [\w -]+`)", text)
-    return "".join(part if at % 2 else _text(part) for at, part in enumerate(parts))
+    if isinstance(text, Link):
+        return f"[{_text(text)}](<{text.address}>)"
+    return "".join(_command(x) if at % 2 else _text(x) for at, x in enumerate(commands_apart(text)))
+
+
+def _command(text: str) -> str:
+    """In a table, a bar would end the cell even between backticks."""
+    return f"`{text}`" if re.fullmatch(r"[\w ./:-]+", text) else _text(f"`{text}`")
 
 
 def _block(block: Block) -> str:

@@ -32,7 +32,7 @@ def node_table(record: Record, most: int | None = None) -> Iterator[Block]:
 
     def verdict(node: Node) -> str:
         unnamed = "fail" if node.absence and not node.name and group.rounds else "not judged"
-        return verdicts.get(str(node), "ok" if node.rank in pairs.passed else unnamed)
+        return verdicts.get(str(node), "ok" if node.rank in pairs.cleared else unnamed)
 
     ordered = sorted(group.nodes, key=lambda node: _ORDER.index(verdict(node)))
     rows = []

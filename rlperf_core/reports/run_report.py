@@ -13,7 +13,7 @@ from rlperf_core.analysis.wording import duration, number, quantity
 from rlperf_core.benchmarks.families import identify
 from rlperf_core.document import Block, Chart, Heading, Line, Paragraph, Table, section
 from rlperf_core.records.judgement import Judgement
-from rlperf_core.records.run import IMPORTED, Record
+from rlperf_core.records.run import IMPORTED, Metric, Record
 from rlperf_core.records.summary import Summary
 from rlperf_core.reports import tables
 from rlperf_core.reports.answers import reports_of
@@ -25,8 +25,10 @@ _TELEMETRY = {
     "sm_mhz": "GPU clock, MHz",
     "temperature_c": "GPU temperature, °C",
     "link_gen": "PCIe generation",
+    "link_width": "PCIe lanes",
     "busy_cpus": "busy CPUs",
 }
+_COUNTS = ("link_gen", "link_width")
 
 
 def title_blocks(record: Record) -> list[Block]:
@@ -80,20 +82,39 @@ def _measured(record: Record, leading: bool) -> Iterator[Block]:
         yield from section(title, chain.from_iterable(each))
 
 
+def _compared(record: Record) -> dict[str, Metric]:
+    """The metrics that have a baseline, their like on the other cards, and those with a finding."""
+    judged = {name: metric for name, metric in record.metrics.items() if metric.verdict}
+    found = {name: metric for name, metric in judged.items() if metric.baseline is not None}
+    rows = {metric.named.without_card: metric for metric in found.values() if metric.named}
+    troubled = Judgement.of(record).troubled if found else []
+    are_alike = len({gpu.model for gpu in record.hardware.gpus}) == 1
+    for name, metric in judged.items():
+        sibling = rows.get(metric.named.without_card) if metric.named else None
+        if name in found or not (sibling or name in troubled):
+            continue
+        found[name] = shown = metric.model_copy()
+        # A card on a degraded link finds no card on such a link to borrow a baseline from.
+        if name in troubled and are_alike and sibling and sibling.borrowed and sibling.baseline:
+            shown.baseline, shown.borrowed = sibling.baseline, True
+            shown.change = metric.value / sibling.baseline - 1
+    return found
+
+
 def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Block]:
-    compared = {name: m for name, m in record.metrics.items() if m.baseline is not None}
-    troubled, grid = [n for n in Judgement.of(record).troubled if n in compared], Grid(compared)
-    order = list(dict.fromkeys([*troubled, *compared]))
+    compared = _compared(record)
+    troubled = [name for name in Judgement.of(record).troubled if name in compared]
+    grid, order = Grid(compared, record.failed_cards), list(dict.fromkeys([*troubled, *compared]))
     yield grid.table("Change on each GPU", tables.change)
     rows = []
     for name in filter(grid.needs_a_row, order):
         m = compared[name]
         again = "" if m.recheck is None else number(m.recheck)
-        shown = (quantity(m.value, m.unit), tables.baseline(m), again)
-        rows.append((name, m.verdict or "", tables.change(m), *shown, m.note or impact(m)))
+        cells = (quantity(m.value, m.unit), tables.baseline(m), again)
+        rows.append((name, m.verdict or "", tables.change(m), *cells, m.note or impact(m)))
     header = ("Metric", "Verdict", "Change", "This run", "Baseline", "Again", "Impact")
     yield Table(header, rows, "llrrrr")
-    for name in order[:_CHARTED_METRICS]:
+    for name in [name for name in order if compared[name].baseline is not None][:_CHARTED_METRICS]:
         result = record.result_of(name)
         entries = (run.entries.get(name) for run in history if run.started < record.started)
         earlier = [entry.value for entry in entries if entry and result and entry.key == result.key]
@@ -109,10 +130,16 @@ def _against_baseline(record: Record, history: Sequence[Summary]) -> Iterator[Bl
 def _telemetry(record: Record) -> Iterator[Block]:
     results = {r.name: r for name in Judgement.of(record).troubled if (r := record.result_of(name))}
     for result in list(results.values())[:2]:
+        link = gpu.pcie.max if (gpu := record.hardware.gpu(result.gpu)) else None
+        most = {"link_gen": link.gen, "link_width": link.width} if link else {}
         for key, label in _TELEMETRY.items():
             if points := result.telemetry.readings(key):
                 x, y = zip(*points[:: len(points) // 300 + 1], strict=True)
-                yield Chart(f"{result.name}: {label}", "seconds", label, [Line(label, x, y)])
+                lines = [Line("measured", x, [max(0, value) for value in y])]
+                if best := most.get(key):
+                    lines.append(Line("at most", [x[0], x[-1]], [best, best], is_guide=True))
+                title = f"{result.name}: {label}"
+                yield Chart(title, "seconds", label, lines, counts=key in _COUNTS)
 
 
 def _method(record: Record) -> Iterator[Block]:

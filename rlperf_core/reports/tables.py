@@ -1,7 +1,7 @@
 """Tables of metrics and of hardware, which several reports share."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.grid import FEWEST_CARDS, Grid
 from rlperf_core.analysis.ports import ports_in_words
@@ -32,8 +32,8 @@ def metric_table(metrics: Mapping[str, Metric]) -> Table:
     return Table(("Metric", "Value", "Unit", "Baseline", "Change", "Verdict", ""), rows, "lrlrr")
 
 
-def metric_tables(metrics: Mapping[str, Metric]) -> list[Table]:
-    grid = Grid({name: metric for name, metric in metrics.items() if metric.verdict})
+def metric_tables(metrics: Mapping[str, Metric], failed: Collection[int] = ()) -> list[Table]:
+    grid = Grid({name: metric for name, metric in metrics.items() if metric.verdict}, failed)
     return [grid.table(), metric_table({n: m for n, m in metrics.items() if grid.needs_a_row(n)})]
 
 

@@ -51,9 +51,21 @@ def show(blocks: Iterable[Block], console: Console) -> None:
             case Code(text):
                 lines = "\n".join(map(printable, text.splitlines()))
                 console.print(Padding(lines, (0, 4), expand=False))
+            case Table(is_prose=True):
+                show(_as_paragraphs(block), console)
             case Table() if block.rows:
                 console.print(_table(block.without_empty_columns()))
                 console.print()
+
+
+def _as_paragraphs(table: Table) -> Iterable[Block]:
+    """A row opens with its first three cells: whose it is, its verdict, and what is wrong."""
+    for who, verdict, what, *rest in table.rows:
+        yield Paragraph("")
+        yield Paragraph(what, f"{who}, {verdict}:", tone_of(verdict))
+        yield Bullets(
+            [f"{x}: {cell}" for x, cell in zip(table.header[3:], rest, strict=True) if cell]
+        )
 
 
 def _table(table: Table) -> rich_table.Table:

@@ -10,21 +10,22 @@ from rlperf_core.records.nodes import NODES
 from rlperf_core.records.run import DIP, IMPORTED, Finding, Metric, Record
 from rlperf_core.reports.answers import reports_of
 from rlperf_core.reports.nodes import in_a_sentence
+from rlperf_core.reports.remedies import by_remedy
 
+NO_CAUSE = f"Run again later. If this level is the new normal, {ACCEPT} takes it."
 _FINDINGS_SHOWN = 5
 
 
 def _on_findings(findings: Sequence[Finding]) -> str:
-    """The gravest come first, and among those a fault of the machine."""
     gravest = [finding for finding in findings if finding.severity == findings[0].severity]
-    names = list(dict.fromkeys(name for finding in gravest for name in finding.metrics))
-    if not names or (not gravest[0].metrics and not gravest[0].acceptable) or gravest[0].gpus:
-        return gravest[0].message
-    causes = (
-        f"; the likeliest cause is {f.causes[0].title}" for f in gravest if f.causes and f.metrics
-    )
-    verb = "failed" if gravest[0].severity == "fail" else "warned"
-    return f"{listing(names, 3)} {verb}{next(causes, '')}."
+    first = min(findings, key=lambda finding: finding.precedence)
+    said = first.short
+    if first.causes and first.metrics and not first.gpus:
+        said += f" The likeliest cause: {first.causes[0].title}."
+    nodes = list(dict.fromkeys(name for finding in gravest for name in finding.nodes))
+    if len(nodes) > 1:
+        return f"{listing(nodes, 8)} are at fault. {said}"
+    return said + (f" There are {len(findings)} findings in all." if findings[1:] else "")
 
 
 def _on_errors(record: Record, judgement: Judgement) -> str:
@@ -83,32 +84,53 @@ def _subjects(finding: Finding) -> list[str]:
     )
 
 
-def _findings(findings: Sequence[Finding], said: str, run_id: str) -> Iterator[Block]:
-    """Findings that share their likeliest cause share one explanation."""
-    groups: defaultdict[str, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        groups[f"{c[0].kind} {c[0].action}" if (c := finding.causes) else ""].append(finding)
-    for group in groups.values():
-        lines = [f"{finding.severity}: {finding.message}" for finding in group[:_FINDINGS_SHOWN]]
-        if rest := group[_FINDINGS_SHOWN:]:
-            subjects = [name for finding in rest for name in _subjects(finding)]
-            lines.append(f"and {len(rest)} more: {listing(subjects, 6)}")
-        if len(findings) > 1 or findings[0].message != said:
-            yield Bullets(lines)
-        for rank, cause in enumerate(group[0].causes[:3]):
-            if cause.evidence not in group[0].message or group[0].metrics:
-                lead = "Also possible:" if rank else "Likeliest cause:"
-                yield Paragraph(f"{cause.title}: {cause.evidence}.", lead)
-            if not rank:
-                yield Paragraph(cause.action, "What to do:")
-            elif cause.kind == "workload_change":  # A busy host does not clear an edit.
-                yield Paragraph(cause.action, "If it is that:")
-        if not group[0].causes and any(finding.metrics for finding in group):
+def _lines(group: Sequence[Finding], is_accepted: bool) -> Bullets:
+    """An accepted run's findings go without their advice to accept it."""
+    shown = group[:_FINDINGS_SHOWN]
+    lines = [f"{each.severity}: {each.short if is_accepted else each.message}" for each in shown]
+    if rest := group[_FINDINGS_SHOWN:]:
+        subjects = list(dict.fromkeys(name for finding in rest for name in _subjects(finding)))
+        lines.append(f"and {len(rest)} more: {listing(subjects, 6)}")
+    return Bullets(lines)
+
+
+def _likeliest(group: Sequence[Finding], said: str) -> Iterator[Block]:
+    """Each kind of cause once, and no more of it than has not been said."""
+    kinds = set()
+    for finding in (finding for finding in group if finding.causes):
+        if (cause := finding.causes[0]).kind in kinds:
+            continue
+        kinds.add(cause.kind)
+        if cause.evidence not in finding.message:
+            yield Paragraph(f"{cause.title}: {cause.evidence}.", "Likeliest cause:")
+        elif finding.metrics and cause.title not in said:
+            yield Paragraph(f"{cause.title}.", "Likeliest cause:")
+
+
+def _findings(findings: Sequence[Finding], said: str, record: Record) -> Iterator[Block]:
+    """Findings that share their remedy share one explanation."""
+    is_accepted, also_said = record.acceptance is not None, set[str]()
+    for action, group in by_remedy(findings):
+        if len(findings) > 1 or (findings[0].message not in said and not is_accepted):
+            yield _lines(group, is_accepted)
+        yield from _likeliest(group, said)
+        has_metrics = any(finding.metrics for finding in group)
+        if not action and has_metrics:
             yield Paragraph("the evidence shows none.", "Cause:")
-            action = f"Run again later. If this level is the new normal, {ACCEPT} takes it."
-            yield Paragraph(for_run(action, run_id), "What to do:")
-        elif not group[0].causes and group[0].kind == "claim":
-            yield Paragraph("Send this report to the host, or rent another machine.", "What to do:")
+            action = for_run(NO_CAUSE, record.id)
+        elif not action and group[0].kind == "claim":
+            action = "Send this report to the host, or rent another machine."
+        if is_accepted and all(finding.acceptable for finding in group):
+            continue
+        if action:
+            yield Paragraph(action, "What to do:")
+        for cause in group[0].causes[1:3]:
+            if cause.evidence not in {*also_said, group[0].causes[0].evidence}:
+                also_said.add(cause.evidence)
+                if has_metrics or cause.evidence not in group[0].message:
+                    yield Paragraph(f"{cause.title}: {cause.evidence}.", "Also possible:")
+                if cause.kind == "workload_change":  # A busy host does not clear an edit.
+                    yield Paragraph(cause.action, "If it is that:")
 
 
 def _starts_no_baseline(metric: Metric) -> bool:
@@ -121,9 +143,12 @@ def verdict_blocks(record: Record) -> list[Block]:
         return list(reports_of(record.answer).verdict(record.answer))
     judgement, said = Judgement.of(record), headline(record)
     blocks: list[Block] = [Paragraph(said, record.outcome.upper(), judgement.verdict or "warn")]
+    if accepted := record.acceptance:
+        when = f"on {accepted.at:%Y-%m-%d} ({accepted.reason}), so a baseline starts at this run."
+        blocks.append(Paragraph(when, "Accepted"))
     if judgement.analysis:
         blocks.append(Paragraph(" ".join(judgement.analysis)))
-    blocks += _findings(judgement.findings, said, record.id)
+    blocks += _findings(judgement.findings, said, record)
     broken: defaultdict[str, list[str]] = defaultdict(list)
     for error in judgement.errors:
         if record.profile == NODES and judgement.verdict == "error":  # The headline has it.
@@ -135,7 +160,8 @@ def verdict_blocks(record: Record) -> list[Block]:
         broken[f"{why}{log}."].append(error.benchmark + " (again)" * error.again)
     if broken:
         blocks.append(Bullets([f"error: {listing(names)}: {why}" for why, names in broken.items()]))
-    if unfit := [n for n, m in judgement.metrics.items() if _starts_no_baseline(m)]:
+    unfit = [name for name, metric in judgement.metrics.items() if _starts_no_baseline(metric)]
+    if unfit := [name for name in unfit if not accepted or judgement.metrics[name].void]:
         why = "a result that is suspect or has failed cannot be one"
         blocks.append(Paragraph(f"No baseline starts here for {listing(unfit, 3)}: {why}."))
     blocks += [Paragraph(note, "Note:") for note in judgement.notes]

@@ -4,6 +4,8 @@ import uuid
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+import httpx
+
 from driving import eventually
 from rlperf_core.processes import free_port
 from servers import post_to_prefect
@@ -21,9 +23,20 @@ class Served:
             assert "Ready" in output(), output()
             yield process, output
 
+    @property
+    def login(self):
+        return tuple((self.machine.home.prefect / "secret").read_text().split(":"))
+
     def post(self, path, body):
-        login = tuple((self.machine.home.prefect / "secret").read_text().split(":"))
-        return post_to_prefect(self.url + path, body, login)
+        return post_to_prefect(self.url + path, body, self.login)
+
+    def move(self, deployment, cron):
+        """Edit the deployment's one schedule, with the call that the UI makes."""
+        schedules = f"{self.url}/deployments/{deployment}/schedules"
+        with httpx.Client(auth=self.login, trust_env=False, timeout=60) as client:
+            [stored] = client.get(schedules).json()
+            change = {"schedule": {"cron": cron, "timezone": "UTC"}}
+            eventually(lambda: client.patch(f"{schedules}/{stored['id']}", json=change).is_success)
 
     def send(self, payload):
         resource = {"prefect.resource.id": "rlperf.machine.box"}

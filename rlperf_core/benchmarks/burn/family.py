@@ -10,6 +10,7 @@ from rlperf_core.analysis.limits import short_of
 from rlperf_core.analysis.siblings import beside_siblings
 from rlperf_core.analysis.wording import count, duration, listing, number
 from rlperf_core.document import Block, Chart, Line, Table
+from rlperf_core.records.results import BenchmarkResult
 from rlperf_core.records.run import Finding, Record
 
 _SERIES = {"sm_mhz": ("Clock", "MHz"), "power_w": ("Power", "W")}
@@ -62,9 +63,10 @@ class Sustained(Family):
         yield from super().causes(case)
 
     def notes(self, figures: Sequence[Figure]) -> Iterator[str]:
-        if not (figures := [figure for figure in figures if figure.result.status == "ok"]):
+        if not figures:
             return
-        lasted = duration(min(_detail(figure, "seconds") for figure in figures))
+        figures = figures[0].run.of(Sustained)  # The totals are of all cards, failing ones too.
+        lasted = duration(max(_detail(figure, "seconds") for figure in figures))
         if any(figure.result.interrupted for figure in figures):
             yield f"Ctrl-C ended the burn-in after {lasted}."
         kept = [f"{_detail(figure, 'kept'):.0f}% on gpu{figure.numbers[0]}" for figure in figures]
@@ -72,11 +74,13 @@ class Sustained(Family):
         yield (
             f"In {lasted}, {count(products, 'product')} and "
             f"{number(sum(_detail(figure, 'memory_gb') for figure in figures))} GB of memory were "
-            f"checked. Against the first seconds, the sustained rate is {listing(kept, 8)}."
+            f"checked. Against the first seconds, the sustained rate is {listing(kept, 16)}."
         )
+        if stopped := [f"gpu{result.gpu}" for result in _failed(figures[0].run.record)]:
+            yield f"The burn-in stopped early on {listing(stopped, 16)}."
 
     def report(self, figures: Sequence[Figure], record: Record) -> Iterator[Block]:
-        rows = []
+        rows: list[tuple[str, ...]] = []
         for figure in figures:
             best, heat = _best_sibling(figure, figures), figure.conditions.temperature_c
             share = _detail(figure, "memory_share")
@@ -94,10 +98,17 @@ class Sustained(Family):
                     + (f" ({share:.0f}% of free)" if share else ""),
                 )
             )
+        for result in (result for result in _failed(record) if not result.measurements):
+            rows.append((f"gpu{result.gpu}", "fail" if result.fault else "error", *("–",) * 7))
+        rows.sort(key=lambda row: (len(row[0]), row[0]))
         yield Table((*_HEADER, "Hottest", "Products checked", "Memory checked"), rows, "llrrrrrrr")
         for key, (title, unit) in {"rate": ("Rate", "TFLOP/s"), **_SERIES}.items():
             if lines := [line for figure in figures if (line := _over_time(figure, key))]:
                 yield Chart(f"{title} during the burn-in", "seconds", unit, lines)
+
+
+def _failed(record: Record) -> list[BenchmarkResult]:
+    return [each for each in record.benchmarks if (each.stage, each.status) == ("burn", "failed")]
 
 
 def _outcome(figure: Figure, record: Record) -> str:
@@ -113,4 +124,7 @@ def _over_time(figure: Figure, key: str) -> Line | None:
         points = [(at, value) for at, value in telemetry.readings(key) if start <= at <= end]
     shown = points[:: len(points) // _MOST_POINTS + 1]
     x, y = [at - start for at, _ in shown], [value for _, value in shown]
-    return Line(f"gpu{figure.numbers[0]}", x, y) if shown else None
+    verdict = _outcome(figure, figure.run.record)
+    is_sick = verdict in ("warn", "fail")
+    label = f"gpu{figure.numbers[0]}" + (f" ({verdict})" if is_sick else "")
+    return Line(label, x, y, stands_out=is_sick) if shown else None

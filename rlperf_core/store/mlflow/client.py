@@ -19,7 +19,7 @@ from rlperf_core.records.run import Tracking
 from rlperf_core.store import home_database
 from rlperf_core.store.mlflow.tracking import HOME_URI, uri_label
 
-_MACHINE_TAG = "rlperf.machine."
+_MACHINE_TAG, _KIND = "rlperf.machine.", "mlflow.experimentKind"
 _SAMPLE, _AT_ONCE = 20, 100
 
 
@@ -51,6 +51,13 @@ class Store:
         self.client = _home_client(home) if self.is_homes else MlflowClient(home.tracking_uri)
         found = self._open(experiment)
         self.experiment_id = str(found.experiment_id)
+        if found.tags.get(_KIND) in (None, "no_inferred_type"):
+            with suppress(
+                MlflowException
+            ):  # Without it, the UI turns to its pages for language models.
+                self.client.set_experiment_tag(
+                    self.experiment_id, _KIND, "custom_model_development"
+                )
         self._made = cache(self._when_made)
         # When each machine last published. A database that was restored has an earlier time.
         self.marks: dict[str, float] = {}

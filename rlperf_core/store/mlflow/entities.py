@@ -1,15 +1,18 @@
 """A record as MLflow's flat tags, parameters and metrics."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
+from textwrap import shorten
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 
 from rlperf_core.records.run import Record
 
-NOTE = "mlflow.note.content"
+NOTE, OUR_NOTE = "mlflow.note.content", "rlperf.note"
+MAX_TAG = 8000
 _MAX_VALUE = 6000
 # Of each series. MLflow cannot delete a metric, so a run with nothing to explain gets an outline.
 _TELEMETRY_POINTS, _TELEMETRY_OUTLINE = 200, 6
@@ -31,10 +34,23 @@ def _flat(prefix: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def run_name(record: Record) -> str:
-    return f"{record.machine} {record.profile} {record.started:%Y-%m-%d %H:%M}"
+    """The runs table shows only a name's start, and has a column for the date."""
+    reason = (
+        "" if record.reason == "manual" else f" {shorten(record.reason, 60, placeholder='…')} ·"
+    )
+    return f"{record.outcome.upper()}{reason} {record.machine} {record.profile}"
 
 
-def tags(record: Record, description: str) -> list[RunTag]:
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def note(text: str) -> list[RunTag]:
+    """A description, and the hash by which rlperf later knows that no one has edited it."""
+    return [RunTag(NOTE, text[:_MAX_VALUE]), RunTag(OUR_NOTE, digest(text[:_MAX_VALUE]))]
+
+
+def tags(record: Record) -> list[RunTag]:
     gpu = record.hardware.gpus[0] if record.hardware.gpus else None
     failed = [name for f in record.findings if f.severity == "fail" for name in f.metrics]
     values = {
@@ -52,7 +68,6 @@ def tags(record: Record, description: str) -> list[RunTag]:
             f"{d.kind} {d.at:%Y-%m-%d %H:%M}: {d.reason}" for d in record.decisions
         ),
         "prefect.flow_run_id": record.flow_run_id,
-        NOTE: description,
     }
     return [RunTag(key, value[:_MAX_VALUE]) for key, value in values.items() if value]
 

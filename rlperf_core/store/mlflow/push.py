@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mlflow.entities import Run, ViewType
+from mlflow.entities import Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
@@ -13,7 +13,7 @@ from rlperf_core.privacy import redact
 from rlperf_core.records.listing import Row
 from rlperf_core.records.run import IMPORTED, Record
 from rlperf_core.store.local import DESCRIPTION, PRUNED, RECORD, SUMMARY, Records
-from rlperf_core.store.mlflow import entities
+from rlperf_core.store.mlflow import entities, urls
 from rlperf_core.store.mlflow.client import Store, is_absent
 from rlperf_core.store.mlflow.tracking import Reply, SyncRequest, is_up
 
@@ -126,17 +126,37 @@ class _Push:
             status = "FAILED" if record.verdict in ("fail", "error") else "FINISHED"
             ended = int((record.finished or record.started).timestamp() * 1000)
             self._client.set_terminated(run_id, status, ended)
-        file = self._folder / DESCRIPTION
-        describes = is_new and entities.NOTE not in run.data.tags and file.exists()
-        tags = entities.tags(record, file.read_text("utf-8") if describes else "")
+        tags = [*entities.tags(record), *self._description(run)]
         # Others fetch the record again when that tag says that it has more decisions.
         told = [tag for tag in tags if tag.key == "rlperf.decisions"]
         if is_new:
             self._client.log_batch(run_id, tags=[tag for tag in tags if tag not in told])
         self._upload(run)
-        more = [] if is_new else [tag for tag in tags if tag.key == "baseline"]
+        more = (
+            []
+            if is_new
+            else [tag for tag in tags if tag.key in ("baseline", entities.NOTE, entities.OUR_NOTE)]
+        )
         self._client.log_batch(run_id, tags=[*told, *more])
         where.behind, where.decisions = False, len(record.decisions)
+
+    def _description(self, run: Run) -> list[RunTag]:
+        """The verdict as it now stands, or nothing to leave it. What a person wrote there stays."""
+        record, file, tags = self._record, self._folder / DESCRIPTION, run.data.tags
+        if (theirs := tags.get(entities.NOTE)) and entities.digest(theirs) != tags.get(
+            entities.OUR_NOTE
+        ):
+            mark = "**Accepted**"
+            is_news = record.acceptance and mark not in theirs
+            text = f"{mark} since. Pass over any advice below to accept it.\n\n{theirs}"
+            return [RunTag(entities.NOTE, text)] if is_news and len(text) < entities.MAX_TAG else []
+        if not file.exists():
+            return []
+        link = ""
+        if (good := urls.last_good(record, self._records)) and record.tracking:
+            link = f"[Compare with the last good run]({urls.compare_page([good, record.tracking])})"
+        banner, _, rest = file.read_text("utf-8").partition("\n\n")
+        return entities.note("\n\n".join(filter(None, [banner.strip(), link, rest.strip()])))
 
     def _upload(self, run: Run) -> None:
         record = self._record

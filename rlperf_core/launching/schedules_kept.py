@@ -1,0 +1,75 @@
+"""A deployment's schedules across restarts of `rlperf serve`.
+
+People edit them in Prefect's UI, and in rlperf.toml. Whichever was edited last wins.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.objects import DeploymentSchedule
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.server.schemas.schedules import SCHEDULE_TYPES
+from pydantic import TypeAdapter
+
+# A deployment's version holds what rlperf.toml said when it was last deployed.
+_FROM_THE_FILE = "rlperf.toml: "
+
+
+def _in_words(schedules: Sequence[DeploymentSchedule | DeploymentScheduleCreate]) -> str:
+    def one(rule: object) -> str:
+        interval = getattr(rule, "interval", None)
+        when = getattr(rule, "cron", None) or getattr(rule, "rrule", None) or f"every {interval}"
+        return f"{when} ({getattr(rule, 'timezone', None) or 'UTC'})"
+
+    return " and ".join(sorted(one(each.schedule) for each in schedules)) or "no schedule"
+
+
+def _is_paused(deployment: DeploymentResponse) -> bool:
+    is_off = deployment.schedules and not any(each.active for each in deployment.schedules)
+    return bool(deployment.paused or is_off)
+
+
+def reconcile(client: SyncPrefectClient, ours: RunnerDeployment) -> str | None:
+    """Give `ours` the schedules that it should have. Returns what its user should know of that."""
+    in_file = _in_words(ours.schedules or ())  # type: ignore[arg-type]
+    ours.version = _FROM_THE_FILE + in_file
+    try:
+        stored = client.read_deployment_by_name(ours.full_name)
+    except ObjectNotFound:
+        return None
+    ours.paused, in_ui = stored.paused, _in_words(stored.schedules)
+    # An earlier release left no such version. Its schedules are kept, in case they were edited.
+    if (stored.version or "").startswith(_FROM_THE_FILE) and stored.version != ours.version:
+        for schedule in ours.schedules or ():
+            schedule.active = stored.paused or not _is_paused(stored)
+        if stored.version == _FROM_THE_FILE + in_ui or in_ui == in_file:
+            return None
+        return f"rlperf.toml has changed, so {in_file} replaces {in_ui} from Prefect's UI."
+    kept = set(DeploymentScheduleCreate.model_fields)
+    ours.schedules = [
+        DeploymentScheduleCreate(**each.model_dump(include=kept)) for each in stored.schedules
+    ]
+    if in_ui == in_file:
+        return None
+    return f"{in_ui} is kept from Prefect's UI, where rlperf.toml has {in_file}."
+
+
+def when_next(deployment: DeploymentResponse) -> str:
+    if not deployment.schedules:
+        return "no schedule"
+    if _is_paused(deployment):
+        return "paused in Prefect's UI, so it will not run"
+    times: list[datetime] = []
+    for each in (each for each in deployment.schedules if each.active):
+        with suppress(ValueError):  # It names no day that exists.
+            rule = TypeAdapter[SCHEDULE_TYPES](SCHEDULE_TYPES).validate_python(
+                each.schedule.model_dump()
+            )
+            times += asyncio.run(rule.get_dates(1))
+    return f"next at {min(times):%Y-%m-%d %H:%M %Z}" if times else "no run is due"

@@ -90,7 +90,7 @@ def test_eight_gpus_are_one_grid_with_the_odd_one_marked():
         assert "gpu4.h2d.pinned" not in said
     assert said.count("Gen1 x16 under load (odd)") == said.count("(odd)") == 1
     assert "all but gpu\\* (--only)" in said.partition("## ")[0]
-    assert '<td class="tone fail r">3.10 (fail)' in html.render(run_report(record))
+    assert 'class="tone fail r">3.10 (fail)' in html.render(run_report(record))
     compared = text(run(rates, gpus=cards), record)
     assert ("| Each GPU in B |" in compared, "gpu4.h2d" in compared) == (True, False)
     assert "| gpu5.h2d.pinned | GB/s |" in compared

@@ -85,13 +85,17 @@ def test_a_comparison_opens_with_which_is_slower_and_why(opens, machine, runs):
 
 
 def test_the_banner_is_a_sentence_and_one_remedy_is_given_once(runs):
-    assert headline(runs[1]).startswith("The PCIe link of gpu6 is degraded: under load it is Gen5 x4")
+    assert headline(runs[1]).startswith(
+        "The PCIe link of gpu6 is degraded: under load it is Gen5 x4"
+    )
     assert markdown.render(verdict_blocks(runs[1])).count("Reseat") == 1
 
 
 def test_one_command_mends_all_the_cards_that_need_it(machine):
     capped = machines.H100 | {"limit_mw": 400_000}
-    printed = machine.simulate(machines.machine(capped, machines.H100, capped), cuda=False)("health")
+    printed = machine.simulate(machines.machine(capped, machines.H100, capped), cuda=False)(
+        "health"
+    )
     assert re.findall(r"nvidia-smi -i (\S+) -pl", printed.stdout) == ["0,2"]
 
 
@@ -102,10 +106,14 @@ def test_a_card_on_a_degraded_link_is_compared_with_the_borrowed_baseline_too():
 
 
 def test_a_burn_in_shows_and_counts_its_failing_cards():
-    record = run({f"gpu{n}.burn.sustained": 400 if n == 7 else 700 for n in range(8) if n != 2}, gpus=cards())
+    record = run(
+        {f"gpu{n}.burn.sustained": 400 if n == 7 else 700 for n in range(8) if n != 2}, gpus=cards()
+    )
     for result in list(record.benchmarks):
         details = {"first": 700, "kept": 100, "products": 10}
-        result.measurements |= {f"{result.name}.{k}": Measurement(value=v, unit="") for k, v in details.items()}
+        result.measurements |= {
+            f"{result.name}.{k}": Measurement(value=v, unit="") for k, v in details.items()
+        }
         record.add(result)
     record.add(BenchmarkResult(name="gpu2.burn", status="failed", stage="burn", gpu=2))
     said = markdown.render(run_report(judged(record)))
@@ -116,7 +124,10 @@ def test_a_burn_in_shows_and_counts_its_failing_cards():
 
 def test_no_two_of_sixteen_lines_look_alike_and_axes_show_only_what_can_be():
     lines = [Line(f"gpu{n}", [0, 1], [n, n]) for n in range(16)]
-    styles = re.findall(r'style="fill: none; (stroke-dasharray[^"]*|stroke: #\w+; stroke-width: 1.4[^"]*)"', html.svg(Chart("", "", "", lines)))
+    styles = re.findall(
+        r'style="fill: none; (stroke-dasharray[^"]*|stroke: #\w+; stroke-width: 1.4[^"]*)"',
+        html.svg(Chart("", "", "", lines)),
+    )
     assert len(set(styles)) >= 16
     for chart in (
         Chart("", "", "", [Line("busy CPUs", [0, 1], [0, 0])]),
@@ -140,9 +151,11 @@ def test_an_accepted_run_no_longer_says_to_accept_it_here_or_in_mlflow(machine):
     record = machine.json("measure", "--reason", "new driver", code=1)
     machine("sync")
     machine("baseline", "accept", "--reason", "as built")
-    tags = MlflowClient(machine.home.local_tracking_uri).get_run(
-        machine.records.load(record["id"]).tracking.run_id
-    ).data.tags
+    tags = (
+        MlflowClient(machine.home.local_tracking_uri)
+        .get_run(machine.records.load(record["id"]).tracking.run_id)
+        .data.tags
+    )
     assert tags["mlflow.runName"].startswith("FAIL new driver")
     page = (machine.records.folder(record["id"]) / "report.html").read_text()
     for text in (machine("show").stdout, page, tags["mlflow.note.content"]):

@@ -96,7 +96,10 @@ def test_a_custom_rerun_has_fields_and_its_regression_reads_as_a_finding(served,
 def test_a_run_that_takes_over_another_keeps_both_reasons(served, page):
     served.machine.script("bandwidth", "10")
     for reason in ("new riser", "new driver"):
-        body = {"parameters": {"reason": reason, "only": ["probe, probe.*"]}, "state": {"type": "SCHEDULED"}}
+        body = {
+            "parameters": {"reason": reason, "only": ["probe, probe.*"]},
+            "state": {"type": "SCHEDULED"},
+        }
         served.post(f"/deployments/{served.ids['nightly']}/create_flow_run", body)
     eventually(lambda: {"Completed", "Merged"} <= set(served.states("rlperf-scheduled")))
     [record] = [each for each in served.finished("new") if "riser" in each.reason]

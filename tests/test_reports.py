@@ -104,7 +104,7 @@ def page():
 
 @pytest.mark.slow
 def test_a_browser_shows_the_report_and_compares_two_runs_in_mlflow(runs, machine, page):
-    for record in (runs[0], runs[-1]):
+    for record in runs[-2:]:
         record = record.model_copy(update={"machine": 'ann\'s "box" 100%'})
         machine.records.save(record)
         write_reports(machine.records, record, [Summary.of(each) for each in runs])
@@ -125,10 +125,13 @@ def test_a_browser_shows_the_report_and_compares_two_runs_in_mlflow(runs, machin
         expect(page.get_by_role("link", name="100% standard")).to_have_count(2, timeout=60_000)
         assert address.partition("#")[0] in machine("show", "latest").stdout
         page.get_by_role("link", name="FAIL").click()
-        page.get_by_role("link", name="Compare with the last good run").click()
+        expect(page.get_by_text("Compare with the last")).to_be_visible(timeout=60_000)
+        expect(page.get_by_text("Evaluation runs")).to_have_count(0)
+        link = page.get_by_role("link", name="Compare with the last good run")
+        page.goto(link.evaluate("link => link.href"))
         expect(page.get_by_text("Comparing 2 Runs").first).to_be_visible(timeout=60_000)
         expect(page.get_by_role("link", name="gpu0.h2d.pinned", exact=True)).to_be_visible(
             timeout=60_000
         )
-        expect(page.get_by_role("grid").last).to_contain_text(re.compile(r"43\.77\s*12"))
+        expect(page.get_by_role("grid").last).to_contain_text(re.compile(r"43\.43\s*12"))
         expect(page.get_by_role("row", name="verdict pass fail")).to_be_visible()

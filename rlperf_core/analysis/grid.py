@@ -18,7 +18,7 @@ def _mark(metric: Metric, usual: float) -> str:
 
 
 class Grid:
-    """`failed` are the cards on which a benchmark failed. They get a column with or without values."""
+    """`failed` are the cards on which a benchmark failed. They get a column in any case."""
 
     def __init__(self, metrics: Mapping[str, Metric], failed: Collection[int] = ()) -> None:
         self._metrics, self._failed = metrics, failed

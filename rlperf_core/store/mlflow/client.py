@@ -52,9 +52,7 @@ class Store:
         found = self._open(experiment)
         self.experiment_id = str(found.experiment_id)
         if found.tags.get(_KIND) in (None, "no_inferred_type"):
-            with suppress(
-                MlflowException
-            ):  # Without it, the UI turns to its pages for language models.
+            with suppress(MlflowException):  # With it, the experiment opens on its runs.
                 self.client.set_experiment_tag(
                     self.experiment_id, _KIND, "custom_model_development"
                 )

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from mlflow.entities import Run, RunTag, ViewType
@@ -45,17 +46,23 @@ def push(
         if row.id not in own or row.behind or row.uri != store.label
     ]
     waiting.sort(key=lambda row: (row.id != asked.first, row.id in own and not row.decisions))
+    unlinked = []  # They came before their last good runs, which their descriptions should link to.
     for at, row in enumerate(waiting):
         if time.monotonic() >= deadline and row.id != asked.first:
             reply.left = len(waiting) - at
             break
         try:
-            _Push(store, records, records.load(row.id)).carry_out(row.id in own)
+            (one := _Push(store, records, record := records.load(row.id))).carry_out(row.id in own)
             reply.published += 1
+            if record.findings and record.last_good and not urls.last_good(record, records):
+                unlinked.append(one)
         except Exception as error:
             if not is_up(store.client.tracking_uri):  # Or each run would wait in turn.
                 raise
             reply.failed[row.id] = _explained(error, store.label)
+    for one in unlinked:
+        with suppress(MlflowException):
+            one.link()
     return reply
 
 
@@ -100,6 +107,11 @@ class _Push:
                 self._update(run)
         finally:
             self._records.save(record)
+
+    def link(self) -> None:
+        if (where := self._record.tracking) and urls.last_good(self._record, self._records):
+            run = self._client.get_run(where.run_id)
+            self._client.log_batch(where.run_id, tags=self._description(run))
 
     def _create(self) -> Run:
         """An earlier try may have died half way. Its run is completed, not made again."""

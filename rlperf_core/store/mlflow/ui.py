@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 
 from rlperf_core.home import Home
 from rlperf_core.privacy import opt_out_of_telemetry
@@ -33,6 +34,8 @@ def serving(
     command = python_module("mlflow", "server", "--backend-store-uri", uri, "--workers", 1)
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--default-artifact-root", home.artifacts.as_uri()]
+    if entry_points(group="mlflow.app", name="rlperf"):  # An older editable install lacks it.
+        command += ["--app-name", "rlperf"]
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     log, address = home.logs / "mlflow-ui.log", f"http://127.0.0.1:{port}"
     with (

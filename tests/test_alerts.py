@@ -41,7 +41,9 @@ def test_each_change_is_told_once_and_says_what_is_new(tell):
     history = steady(H100)
     assert tell(history[-1]) is None
     first = run(H100 | {PINNED: 3}, history)
-    assert "m is failing\ngpu0.h2d.pinned failed.\nNew: gpu0.h2d.\n" in tell(first)
+    subject, banner, new, *_ = tell(first).splitlines()
+    assert (subject, new) == ("rlperf: m is failing", "New: gpu0.h2d.")
+    assert banner.startswith("gpu0.h2d.pinned lost 93% of its rate")
     assert tell(first) is None
     second = tell(run(H100 | {PINNED: 3, FP32: 5}, history))
     assert ("New: gpu0.matmul." in second, "Still wrong: gpu0.h2d." in second) == (True, True)
@@ -62,9 +64,9 @@ def test_the_fault_of_a_benchmark_that_is_gone_hides_nothing(tell):
 
 
 def test_a_hot_card_recovers_only_in_a_run_that_loads_it(tell):
-    assert "New: thermal on gpu0." in tell(run({FP32: 50}, **HOT))
+    assert "New: too much heat on gpu0." in tell(run({FP32: 50}, **HOT))
     assert [tell(run(values)) for values in ({"cpu.memory": 10}, {PINNED: 50})] == [None, None]
-    assert "Recovered: thermal on gpu0." in tell(run({FP32: 50}))
+    assert "Recovered: too much heat on gpu0." in tell(run({FP32: 50}))
 
 
 def test_one_dead_gpu_and_fewer_gpus_are_told(tell):

@@ -119,7 +119,7 @@ def test_a_failure_that_was_downgraded_does_not_lead_and_every_account_agrees():
     )
     judged(record, steady(H100))
     assert [finding.severity for finding in record.findings] == ["fail", "fail", "warn", "warn"]
-    assert headline(record).startswith("gpu0.h2d.pinned failed")
+    assert headline(record).startswith("gpu0.h2d.pinned lost 77%")
     suite = ElementTree.fromstring(junit(record))[0]
     assert (suite.get("failures"), suite.get("errors")) == ("1", "1")
 

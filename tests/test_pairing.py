@@ -9,12 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from builders import H100, steady
 from made_up_nodes import HANGS, MISCOUNTS, run_of, searched
-from rlperf_core.analysis.nodes import node_findings, node_notes
+from rlperf_core.analysis.nodes import node_findings, node_notes, why_nothing_worked
+from rlperf_core.analysis.pairing import share_gpus
 from rlperf_core.benchmarks.nodes.place import expand, place_in
 from rlperf_core.config.settings import Notify, Settings
 from rlperf_core.errors import UsageError
 from rlperf_core.pipeline import notify
-from rlperf_core.records.nodes import Ailment
+from rlperf_core.records.nodes import Ailment, Group, Node
 from rlperf_core.records.run import Cause
 from rlperf_core.reports import prometheus
 
@@ -55,6 +56,42 @@ def test_any_two_slow_nodes_are_named_in_a_small_group(size):
 def test_each_kind_of_fault_is_laid_at_its_own_node_alone(rates, found):
     group = searched(rates)
     assert (named(group), len(list(node_findings(group)))) == (found, len(found))
+
+
+@pytest.mark.parametrize("rates", [[100] * 3 + [25] * 13, [25, 100] * 3])
+def test_a_group_with_many_slow_nodes_does_not_pass_or_clear_them(rates):
+    record = run_of(rates)
+    assert record.verdict != "pass"
+    assert not any(metric.verdict for metric in record.metrics.values())
+    cleared = set(record.nodes) - set(named(record.group))
+    assert cleared == {f"n{rank}" for rank, rate in enumerate(rates) if rate == 100}
+
+
+def test_a_slow_link_between_racks_warns_and_blames_no_node():
+    group = searched([100] * 16)
+    for trial in group.trials("all", "pairs"):
+        if len({rank // 8 for rank in trial.ranks}) > 1:
+            trial.rates = [10]
+    assert [(f.kind, f.nodes) for f in node_findings(group)] == [("slow_network", [])]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "used", "at_fault"),
+    [
+        ([8, 8, 7], 8, ["n2"]),
+        ([8, "broken"], 8, ["n1"]),
+        (["broken", "broken", 8, 8, "broken"], 8, ["n0", "n1", "n4"]),
+        ([8, 4], 4, []),
+        ([0, 0, 1], 0, []),
+        (["broken", "broken"], 0, []),
+    ],
+)
+def test_a_node_with_fewer_gpus_than_most_is_at_fault_unless_all_have_none(gpus, used, at_fault):
+    has = ({"why_no_gpu": "No driver."} if each == "broken" else {"gpus": each} for each in gpus)
+    nodes = [Node(rank=rank, name=f"n{rank}", **facts) for rank, facts in enumerate(has)]
+    group = Group(nodes=nodes, gpus=share_gpus(nodes))
+    assert (group.gpus, list(named(group))) == (used, at_fault)
+    assert ("no node can use its GPUs" in why_nothing_worked(group)) == (set(gpus) == {"broken"})
 
 
 def test_one_wrong_sum_fails_although_every_node_then_passes():

@@ -25,14 +25,15 @@ def with_groups(
         if run := read(own[-1].id):
             blank = Standing(machine=name, verdict="pass", started=run.started, age_seconds=0)
             blank.run, blank.age_seconds = run.id, max(0.0, now - own[-1].started)
-            _add(found.setdefault(name, blank), run, own)
+            _add(found.setdefault(name, blank), run, own, rows[-1].started)
     return [*found.values(), *_groups(rows, read, now)]
 
 
-def _add(machine: Standing, run: Summary, rows: Sequence[Row]) -> None:
+def _add(machine: Standing, run: Summary, rows: Sequence[Row], newest: float) -> None:
+    """`rows` are the runs that judged it. `newest` is when any nodes last ran together."""
     subject = Subject("node", machine.machine)
     for trouble in (each for each in run.troubles if each.subject == subject):
-        if machine.started.timestamp() - rows[-1].started > LAPSES_AFTER_SECONDS:
+        if max(machine.started.timestamp(), newest) - rows[-1].started > LAPSES_AFTER_SECONDS:
             machine.notes.append(
                 f"On {run.started:%Y-%m-%d}: {trouble.short} It has not run with other nodes since."
             )

@@ -12,6 +12,7 @@ TWO_ALONE = (
     "Two nodes alone cannot show which of them is slow, or whether both are: their one pair has "
     "only its own earlier runs to compare with. Run them with two more nodes."
 )
+_CRAWLS = 0.35  # Of the usual rate. Switches that are built to share 2 to 1 stay above it.
 _TCP = "Socket"  # NCCL's name for it.
 _NETWORK = (
     "Check its ports, cables and switch ports, and whether another job is using its network. "
@@ -43,11 +44,13 @@ def _cause(kind: str, title: str, evidence: str, action: str) -> list[Cause]:
 
 def node_findings(group: Group) -> Iterator[Finding]:
     pairs = Pairs(group)
-    # If no one came, the fault is as likely rank 0's. The benchmark's error names them.
-    if any(node.absence != "missing" for node in group.nodes[1:]):
+    # If no one came, the fault is as likely rank 0's, and if no one has a GPU, it is the job's.
+    # The benchmark's error then says so.
+    if any(node.absence != "missing" for node in group.nodes[1:]) and not _has_no_gpu_at_all(group):
         yield from (_absent(node, group) for node in group.nodes if node.absence)
     yield from (_at_fault(group.nodes[rank], group, pairs) for rank in pairs.at_fault)
     yield from _unexplained(group, pairs)
+    yield from _widely_slow(group, pairs)
     for node in group.nodes:
         for ailment in node.health:
             yield Finding(
@@ -70,6 +73,44 @@ def node_findings(group: Group) -> Iterator[Finding]:
         )
 
 
+def _has_no_gpu_at_all(group: Group) -> bool:
+    return all(
+        node.why_no_gpu and not node.gpus for node in group.nodes if node.absence != "missing"
+    )
+
+
+def _widely_slow(group: Group, pairs: Pairs) -> Iterator[Finding]:
+    """Slowness that is too widespread to lay at any one node."""
+    sound = [x for x in group.trials("pairs") if x.rate and set(pairs.passed).issuperset(x.ranks)]
+    crawling = [x for x in sound if (x.rate or 0) < _CRAWLS * (pairs.usual or 0)]
+    whole = next((trial.rate for trial in group.trials("all")), None)
+    if ahead := pairs.far_ahead:
+        title = "Most nodes are slow"
+        evidence = (
+            f"{listing([str(group.nodes[rank]) for rank in ahead])} reach "
+            f"{max(map(pairs.share, ahead)):.1f} times the usual {number(pairs.usual or 0)} GB/s"
+        )
+        action = "If all are of one kind, run a few others with these, to see which are at fault."
+    elif (
+        len(crawling) > 1 and whole and whole < _CRAWLS * (pairs.usual or 0) and not pairs.at_fault
+    ):
+        title = "The network between sound nodes is slow"
+        evidence = (
+            f"{count(len(crawling), 'pair')} and the whole group reach under {_CRAWLS:.0%} of the "
+            f"usual rate, such as {_names(crawling[-1], group)}"
+        )
+        action = "Check the switches and the links between them. The report shows the slow pairs."
+    else:
+        return
+    yield Finding(
+        kind="slow_network",
+        severity="warn",
+        message=f"{title}: {evidence}.",
+        acceptable=False,
+        causes=_cause("slow_network", "a fault that many nodes share", evidence, action),
+    )
+
+
 def _absent(node: Node, group: Group) -> Finding:
     if node.absence == "missing":
         evidence = f"rank 0 waited {group.deadline:g} s for it"
@@ -84,10 +125,11 @@ def _absent(node: Node, group: Group) -> Finding:
         action = "Look at that node's own output and its kernel log, and check that it is up."
         causes = _cause("node_silent", "a node that died or hangs", evidence, action)
         return _on(node, "fail", "node_silent", "died or hangs", evidence, causes)
-    evidence = (node.why_no_gpu or "the other nodes have GPUs").rstrip(".")
+    evidence = (node.why_no_gpu or f"the other nodes have {group.gpus}").rstrip(".")
     action = "Run `rlperf health` there, and check that the job is given that node's GPUs."
-    causes = _cause("node_gpus", "a node with no usable GPU", evidence, action)
-    return _on(node, "fail", "node_gpus", "shows no GPU, and was left out", evidence, causes)
+    causes = _cause("node_gpus", "a node that lacks GPUs", evidence, action)
+    shows = count(node.gpus, "GPU") if node.gpus else "no GPU"
+    return _on(node, "fail", "node_gpus", f"shows {shows}, and was left out", evidence, causes)
 
 
 def _has_fallen_back(node: Node) -> bool:
@@ -187,7 +229,13 @@ def why_nothing_worked(group: Group) -> str | None:
         return None
     if trials:
         return f"no all-reduce worked ({_said(trials[0], group)})"
-    absent = [str(node) for node in group.nodes if node.absence]
+    if _has_no_gpu_at_all(group):
+        return (
+            f"no node can use its GPUs. {group.nodes[0].why_no_gpu} Ask the launcher for them, as "
+            "with --gpus-per-node, or set CUDA_VISIBLE_DEVICES to an empty string to use gloo"
+        )
+    if not (absent := [str(node) for node in group.nodes if node.absence == "missing"]):
+        return "fewer than two nodes can take part"
     return (
         f"no other node took part. Rank 0 waited {group.deadline:g} s for {listing(absent, 8)}. "
         "Start rlperf once on each node, and let them reach rank 0's port"
@@ -213,11 +261,13 @@ def node_notes(group: Group) -> Iterator[str]:
             f"{f'; and {len(slow) - 4} more' if slow[4:] else ''}. If the same pairs are slow in "
             "the next run, look at the switches between them."
         )
+    if names := listing([str(node) for node in group.nodes if not node.has_stored_health]):
+        yield f"The health reading was not stored on {names}. `rlperf health` says why."
     if not group.gpus and group.rounds:
         yield "No GPU was used. gloo sends over TCP, so this is not the rate that NCCL would reach."
     elif any(node.gpus > group.gpus for node in group.nodes):
         fewest = [str(node) for node in group.nodes if node.gpus == group.gpus]
-        yield f"Each node used {count(group.gpus, 'GPU')}, since that is all on {listing(fewest)}."
+        yield f"Each node used {count(group.gpus, 'GPU')}, the number on {listing(fewest)}."
 
 
 def judged_nodes(group: Group) -> list[str]:

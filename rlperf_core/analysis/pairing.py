@@ -7,7 +7,7 @@ is at fault only if it is slow with every partner, among them one that has been 
 from collections import Counter
 from collections.abc import Sequence
 
-from rlperf_core.records.nodes import Group, Round, Trial
+from rlperf_core.records.nodes import Group, Node, Round, Trial
 
 SOUND, FAILS = 0.75, 0.6  # Shares of the usual rate. A port at half its rate must fail.
 _PAIRINGS = 3  # With fewer, two slow nodes among four or five could be in every pair.
@@ -39,10 +39,32 @@ class Pairs:
     @property
     def cleared(self) -> list[int]:
         """Those that passed, unless they had only each other to be compared with."""
-        return self.passed if len(self.best) > 2 else []
+        return self.far_ahead or (self.passed if len(self.best) > 2 else [])
+
+    @property
+    def far_ahead(self) -> list[int]:
+        """A few nodes that are so fast that the usual rate itself must be a slow one."""
+        return [rank for rank in self.passed if self.share(rank) * FAILS > 1]
 
     def share(self, rank: int) -> float:
         return self.best.get(rank, 0) / (self.usual or 1)
+
+
+def share_gpus(nodes: Sequence[Node]) -> int:
+    """Return how many GPUs each node is to use, and mark the nodes that lack them.
+
+    Pairs compare only if all use the same number. That is the number that most nodes have.
+    """
+    meant = [node for node in nodes if node.gpus or node.why_no_gpu]
+    counts = Counter(node.gpus for node in nodes if node.gpus)
+    gpus = 0
+    if counts and 2 * len(meant) >= len(nodes):
+        [(commonest, times)] = counts.most_common(1)
+        gpus = commonest if 2 * times > counts.total() else min(counts)
+    for node in nodes:
+        if node.gpus < gpus or (node.why_no_gpu and not node.gpus):
+            node.absence = "lacks GPUs"
+    return gpus
 
 
 def next_round(group: Group) -> Round | None:
@@ -66,7 +88,10 @@ def _pairing(ranks: Sequence[int], number: int) -> list[Trial]:
         return [Trial(ranks=list(pair)) for pair in zip(ring[::2], ring[1::2], strict=False)]
     # In an odd group, the first and the last are the neighbours that have not met yet.
     ends, rest = ([(ranks[0], ranks[-1])], ranks[1:-1]) if len(ranks) % 2 else ([], ranks)
-    across = zip(rest[: len(rest) // 2], rest[len(rest) // 2 :], strict=False)
+    near, far = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    if len(near) % 2:  # Neighbours are an odd and an even rank, so here like ones meet.
+        far = [*far[1:], far[0]]
+    across = zip(near, far, strict=False)
     return [Trial(ranks=list(pair)) for pair in (*ends, *across)]
 
 

@@ -161,8 +161,8 @@ class _Rules:
         elif port.best and port.best.gbps > rate:
             severity, when = self._since(port.best)
             usual = f"it ran at {number(port.best.gbps)} {when}"
-        elif faster and len(alike) == 2 and port.link_layer == INFINIBAND:
-            severity, usual = "warn", f"its sibling runs at {number(faster[0])}"
+        elif len(faster) == len(alike) / 2 and port.link_layer == INFINIBAND:
+            severity, usual = "warn", f"half of the ports like it run at {number(min(faster))}"
         else:
             return
         evidence = f"it runs at {number(rate)} Gb/s, and {usual}"

@@ -6,8 +6,8 @@ from statistics import median
 from typing import NamedTuple
 
 _BURST = 600  # Runs that are closer together than this count as one.
-_MOST_STARTS, _SHORTEST_SPAN = 20, 7000
-_ALIKE, _EXACT = 0.1, 0.02  # How far apart two gaps may be, as a share.
+_RECENT_GAPS, _MOST_STARTS, _SHORTEST_SPAN = 20, 500, 7000
+_ALIKE, _EXACT = 0.1, 0.005  # How far apart two gaps may be, as a share.
 _SILENT_AFTER = 3  # Usual gaps.
 
 
@@ -22,7 +22,8 @@ def rhythm_of(starts: Sequence[float], now: float) -> Rhythm | None:
     for start in sorted((start for start in starts if start <= now + 60), reverse=True):
         if len(kept) < _MOST_STARTS and (not kept or kept[-1] - start >= _BURST):
             kept.append(start)
-    gaps = sorted(later - earlier for later, earlier in pairwise(kept))
+    every = [later - earlier for later, earlier in pairwise(kept)]
+    gaps = sorted(every[:_RECENT_GAPS])
     if len(gaps) < 2 or sum(gaps) < _SHORTEST_SPAN:
         return None
     regular = [gap for gap in gaps if sum(abs(x - gap) <= _ALIKE * gap for x in gaps) >= 3]
@@ -31,5 +32,5 @@ def rhythm_of(starts: Sequence[float], now: float) -> Rhythm | None:
     if 2 * len(regular) < len(gaps):
         return None
     # A long pause that has come twice, such as a weekend, is part of the schedule.
-    pause = gaps[-1] if gaps[-1] - gaps[-2] <= _ALIKE * gaps[-2] else 0
+    pause = max((b for a, b in pairwise(sorted(every)) if b - a <= _ALIKE * a), default=0)
     return Rhythm(usual := median(regular), max(_SILENT_AFTER * usual, pause + usual))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rlperf_core.analysis.baseline import History
     from rlperf_core.records.run import DecisionKind
 
+_SHOWN = 10
 baseline = typer.Typer(
     help="Show or move what this machine is compared with.", no_args_is_help=True
 )
@@ -121,6 +122,9 @@ def _decide(
         start = f"run {record.id}" if kind == "accept" else "its next run"
         starts = f"The baseline of {record.machine} now starts at {start}"
         said = [f"{starts}."]
+        if kind == "accept" and (normal := [f.short for f in record.findings if f.acceptable]):
+            rest = [f"And {len(normal) - _SHOWN} more."] if normal[_SHOWN:] else []
+            said += ["All of these now count as normal:", *normal[:_SHOWN], *rest]
         faults = [
             f.message
             for f in record.findings
@@ -128,7 +132,9 @@ def _decide(
         ]
         if kind == "accept" and faults:
             if any(metric.void for metric in record.metrics.values()):
-                said = [f"{starts}, except for the figures of a faulty card."]
+                said[0] = f"{starts}, except for the values of a faulty card."
+            elif not any(metric.verdict for metric in record.metrics.values()):
+                said[0] = f"Run {record.id} has no judged value, so no baseline has moved."
             said += ["These faults cannot be accepted, and go on until they are mended:", *faults]
         emit(map(Paragraph, said), json, {"run": record.id, **record.decisions[-1].model_dump()})
 

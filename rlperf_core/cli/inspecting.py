@@ -48,7 +48,8 @@ def runs(
     from rlperf_core.store.local import Records
 
     records = Records(place := Home.locate(home))
-    found = records.rows(machine, with_answers=True)[::-1]
+    newest_first = reversed(records.rows(with_answers=True))
+    found = [row for row in newest_first if machine in (None, row.machine, *row.nodes)]
     read = list(records.summaries_of(found if json else found[:limit]))
     rows = []
     for r in read[:limit]:

@@ -1,6 +1,7 @@
 """The command that shows every machine on one screen."""
 
 import os
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -28,7 +29,12 @@ def _link(records: "Records", page: Path, run_id: str) -> str:
         return Link(run_id, run_link(run.tracking, records.home))
     if report.exists():
         return Link(run_id, quote(os.path.relpath(report, page.resolve().parent)))
-    return f"`rlperf show {run_id}`"
+    return f"`{_command(records.home, run_id)}`"
+
+
+def _command(home: Home, run_id: str) -> str:
+    where = "" if home == Home.locate() else f" --home {shlex.quote(str(home.root))}"
+    return f"rlperf show {run_id}{where}"
 
 
 def machines(
@@ -74,4 +80,4 @@ def machines(
         title = Heading(f"rlperf: machines at {now():%Y-%m-%d %H:%M} UTC", 1)
         write_report(path, [title, *blocks(partial(_link, records, path))])
     data = [one.model_dump(exclude={"metrics", "noise"}) for one in found]
-    emit(blocks("rlperf show {}".format), json, {"machines": data, "problem": problem})
+    emit(blocks(partial(_command, records.home)), json, {"machines": data, "problem": problem})

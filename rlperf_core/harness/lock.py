@@ -62,10 +62,12 @@ def machine_lock(
     on_wait: Callable[[str], object],
     seconds: float = float("inf"),
     is_shared: bool = False,
+    setting: str = "lock_wait",
 ) -> Iterator[None]:
     """Hold the lock for the block. The kernel frees it however this process ends.
 
     With `is_shared`, it is enough that another process holds it under the same `owner`.
+    `setting` is the one that `seconds` comes from.
     """
     path = _path()
     try:
@@ -87,7 +89,7 @@ def machine_lock(
                 if time.monotonic() >= deadline:
                     raise RlperfError(
                         f"The machine is still taken by {holder} after {seconds:g} s. End that "
-                        "run, or raise `lock_wait`."
+                        f"run, or raise `{setting}`."
                     )
                 time.sleep(_POLL_SECONDS)
         with suppress(OSError):

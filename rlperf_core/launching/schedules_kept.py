@@ -17,14 +17,17 @@ from prefect.exceptions import ObjectNotFound
 from prefect.server.schemas.schedules import SCHEDULE_TYPES
 from pydantic import TypeAdapter
 
+from rlperf_core.analysis.wording import span
+
 # A deployment's version holds what rlperf.toml said when it was last deployed.
 _FROM_THE_FILE = "rlperf.toml: "
 
 
 def _in_words(schedules: Sequence[DeploymentSchedule | DeploymentScheduleCreate]) -> str:
     def one(rule: object) -> str:
-        interval = getattr(rule, "interval", None)
-        when = getattr(rule, "cron", None) or getattr(rule, "rrule", None) or f"every {interval}"
+        if interval := getattr(rule, "interval", None):
+            return f"every {span(interval.total_seconds())}"
+        when = getattr(rule, "cron", None) or getattr(rule, "rrule", None)
         return f"{when} ({getattr(rule, 'timezone', None) or 'UTC'})"
 
     return " and ".join(sorted(one(each.schedule) for each in schedules)) or "no schedule"
@@ -57,7 +60,8 @@ def reconcile(client: SyncPrefectClient, ours: RunnerDeployment) -> str | None:
     ]
     if in_ui == in_file:
         return None
-    return f"{in_ui} is kept from Prefect's UI, where rlperf.toml has {in_file}."
+    kept_part = f"{in_ui} is kept from" if stored.schedules else "it stays deleted, as in"
+    return f"{kept_part} Prefect's UI, where rlperf.toml has {in_file}."
 
 
 def when_next(deployment: DeploymentResponse) -> str:

@@ -31,6 +31,7 @@ class Health(BaseModel):
     notes: list[str]
     cards: list[Examination]
     ports: list[PortExamination] = []
+    is_stored: bool = True  # For the next reading to compare with.
 
     def __str__(self) -> str:
         return f"{self.verdict.upper()} {self.reason}"
@@ -73,12 +74,14 @@ def check_health(home: Home, ignored_ports: Collection[str] = ()) -> Health:
     if not wanted:
         checked = "only the ports were" if ports else "nothing was"
         errors.append(hardware.gpu_error or f"No NVIDIA GPU is visible, so {checked} checked.")
+    is_stored = True
     try:
         _remember(home, hardware, roll)
         card_states.keep_readings(home, [card.state for card in cards])
         if ports or last_ports:
             card_states.keep_ports(home, reading)
     except OSError as error:
+        is_stored = False
         notes.append(card_states.why_not_stored(home, error))
     verdict = verdict_of(findings, bool(errors))
     return Health(
@@ -89,6 +92,7 @@ def check_health(home: Home, ignored_ports: Collection[str] = ()) -> Health:
         notes=[*dict.fromkeys(note for card in cards for note in card.notes), *notes],
         cards=cards,
         ports=ports,
+        is_stored=is_stored,
     )
 
 

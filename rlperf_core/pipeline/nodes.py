@@ -4,7 +4,9 @@ import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
+from rlperf_core.benchmarks.nodes import Nodes
 from rlperf_core.benchmarks.nodes.place import Place, place_in
+from rlperf_core.benchmarks.selection import select
 from rlperf_core.config.settings import Settings
 from rlperf_core.errors import RlperfError, UsageError
 from rlperf_core.hardware.discovery import discover, machine_name
@@ -36,20 +38,28 @@ def node_lock(
             "It was started more than once on this node. One process uses all of a node's GPUs, "
             "so give --ntasks-per-node 1 to srun, --nproc-per-node 1 to torchrun or -N 1 to mpirun."
         )
+    [benchmark] = select(settings, hardware)
+    assert isinstance(benchmark, Nodes)
     return machine_lock(
         f"a run of {place.size} nodes that meet at {place.meeting}",
         lambda other: progress.note(f"Waiting for {other} to finish."),
-        settings.lock_wait,
+        min(settings.lock_wait, benchmark.deadline),  # The other nodes wait no longer.
         is_shared=True,
+        setting="benchmarks.nodes.deadline",
     )
 
 
+def _known_as(host: str | None, records: Records) -> str | None:
+    """The name that a host's other runs have, so that `rlperf machines` gives it one row."""
+    runs = (run for run in records.identities() if run.hostname)
+    same = (run for run in runs if host in (run.hostname, str(run.hostname).partition(".")[0]))
+    return next((run.machine for run in same), None)
+
+
 def _name(settings: Settings, hardware: Hardware, records: Records) -> str:
-    """The name that this host's other runs have, so that `rlperf machines` gives it one row."""
-    known = (run.machine for run in records.identities() if run.hostname == hardware.os.hostname)
     return (
         settings.machine
-        or next(known, None)
+        or _known_as(hardware.os.hostname, records)
         or os.environ.get("SLURMD_NODENAME")
         or machine_name(hardware, records.identities())
     )
@@ -66,12 +76,14 @@ def _with_this_node(plan: Plan, home: Home, place: Place) -> Plan:
         rdma_ports=sum(port.is_up and not port.is_management for port in hardware.ports or ()),
     )
     with suppress(RlperfError):  # The node then shows no GPU, and says why.
+        health = check_health(home, settings.ignore_ports)
+        node.has_stored_health = health.is_stored
         node.health = [
             Ailment(
                 **finding.model_dump(include={"kind", "severity", "message", "causes"}),
                 is_on_a_port=bool(finding.ports),
             )
-            for finding in check_health(home, settings.ignore_ports).findings
+            for finding in health.findings
         ]
     return replace(plan, context=plan.context.model_copy(update={"node": node}))
 
@@ -83,6 +95,15 @@ def check_this_node(run: Run, runner: Runner) -> None:
 def name_the_group(run: Run, runner: Runner) -> None:
     """The record belongs to the set of nodes, which is known only once they have met."""
     if group := run.record.group:
+        for node in (node for node in group.nodes if node.absence == "missing" and node.host):
+            known = _known_as(node.host, run.services.records)
+            # Like hosts share one default name, and then go by their own.
+            if (
+                known
+                and all(known != other.name for other in group.nodes)
+                and not run.plan.settings.machine
+            ):
+                node.name = known
         run.rename(group.name)
         if run.services.publishes:
             steps.fetch_history(run, runner)

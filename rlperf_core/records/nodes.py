@@ -29,9 +29,10 @@ class Node(Model):
     why_no_gpu: str | None = None
     rdma_ports: int = 0  # That are up, apart from a management port.
     health: list[Ailment] = []
+    has_stored_health: bool = True
     transport: str | None = None  # As NCCL names it.
-    # Why it was left out: it never came, it stopped answering, or the others have GPUs.
-    absence: Literal["missing", "silent", "no GPU"] | None = None
+    # Why it was left out: it never came, it stopped answering, or it has fewer GPUs than most.
+    absence: Literal["missing", "silent", "lacks GPUs"] | None = None
 
     def __str__(self) -> str:
         return self.name or f"rank {self.rank}"

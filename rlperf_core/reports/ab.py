@@ -77,7 +77,7 @@ def figures_table(result: AbResult) -> Table:
 def pairs_chart(result: AbResult) -> Chart:
     numbers = range(1, len(result.pairs) + 1)
     lines = [Line(s.upper(), numbers, [getattr(pair, s) for pair in result.pairs]) for s in "ab"]
-    what = {"": "printed figure", "s": "seconds"}.get(result.unit, result.unit)
+    what = {"": "printed value", "s": "seconds"}.get(result.unit, result.unit)
     return Chart("Each pair", "pair", what, lines)
 
 
@@ -98,7 +98,7 @@ def ab_report(result: AbResult) -> Iterator[Block]:
         what = f"the rate of steps over {result.watched_seconds:g} s after start-up"
     yield Paragraph(
         f"The commands ran by turns, in a balanced random order, for {duration(result.seconds)}. "
-        f"The figure is {what}, and {'lower' if result.lower_is_better else 'higher'} is better. "
+        f"The value is {what}, and {'lower' if result.lower_is_better else 'higher'} is better. "
         "The interval allows for having looked at the pairs on the way."
     )
 

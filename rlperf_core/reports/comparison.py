@@ -15,7 +15,9 @@ from rlperf_core.reports.published import Published
 from rlperf_core.reports.ranking import CLEAR_LEAD, opening
 from rlperf_core.reports.tables import change, specifications
 
-_NEEDS_STEPS = "Each run needs a training or an environment, as in `rlperf run --only rl`."
+_NEEDS_STEPS = (
+    "Each run needs a rate in steps that is not suspect, as `rlperf run --only rl` gives."
+)
 Columns = dict[str, Column]  # By their labels, of which "A" is the first.
 
 

@@ -8,7 +8,7 @@ from rlperf_core.document import Block, Heading, Table
 from rlperf_core.reports.fleet import ORDER, outliers, tally
 from rlperf_core.reports.verdict import NO_CAUSE
 
-_CAUSES_SHOWN = 3
+_CAUSES_SHOWN = _FINDINGS_SHOWN = 3
 _HEADER = ("Machine", "Verdict", "What is wrong", "Cause", "What to do", "Report")
 
 
@@ -30,11 +30,12 @@ def _remedy(wrong: Wrong) -> str:
 
 def _rows(machine: Standing, report_of: Callable[[str], str]) -> Iterator[Sequence[str]]:
     groups, last = _by_cause(machine), report_of(machine.run or "")
-    for first, *others in groups[:_CAUSES_SHOWN]:
-        more = len({each.short for each in others} - {first.short})
-        what = f"{first.short.rstrip('.')}."
-        what += f" It is the same with {count(more, 'more finding')}." if more else ""
-        what += f" Since {first.since:%Y-%m-%d %H:%M} UTC."
+    for group in groups[:_CAUSES_SHOWN]:
+        first, said = group[0], list(dict.fromkeys(f"{x.short.rstrip('.')}." for x in group))
+        what = " ".join(said[:_FINDINGS_SHOWN])
+        if said[_FINDINGS_SHOWN:]:
+            what += f" The report has {len(said) - _FINDINGS_SHOWN} more."
+        what += f" Since {min(each.since for each in group):%Y-%m-%d %H:%M} UTC."
         cause = "" if first.verdict == "error" else "The evidence shows none."
         if first.cause:
             is_said = first.cause.evidence in first.short
@@ -52,7 +53,7 @@ def _rows(machine: Standing, report_of: Callable[[str], str]) -> Iterator[Sequen
         )
         remedy = "Check that it is up, and that `rlperf serve` or its own schedule still runs."
         yield machine.machine, "silent", what, "", remedy, last
-    if machine.outliers and not machine.wrong and machine.peer:
+    if machine.peer and machine.verdict not in ("fail", "error"):
         what = f"It is slower than its peers in {outliers(machine)}."
         remedy = (
             f"`rlperf compare {machine.peer} {machine.run}` shows what differs from one of them."

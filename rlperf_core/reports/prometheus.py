@@ -63,7 +63,7 @@ def of_run(record: Record) -> str:
     for name, metric in judgement.metrics.items():
         if metric.verdict:
             which, level = {"metric": name, "unit": metric.unit}, _LEVELS.get(metric.verdict, 0)
-            file.add("metric_value", "A judged figure, in its own unit.", metric.value, **which)
+            file.add("metric_value", "A judged value, in its own unit.", metric.value, **which)
             file.add("metric_baseline", "What it was compared with.", metric.baseline, **which)
             file.add("metric_change_ratio", "Its change from that.", metric.change, **which)
             file.add(

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rlperf_core.analysis.compare import OTHER_HARDWARE, Column
 from rlperf_core.analysis.diagnose import rate_loss
-from rlperf_core.analysis.wording import count, is_a_speed, listing, number
+from rlperf_core.analysis.wording import count, for_run, is_a_speed, listing, number
 from rlperf_core.document import Block, Paragraph
 from rlperf_core.records.run import Metric, Record
-from rlperf_core.reports.verdict import headline
+from rlperf_core.reports.verdict import NO_CAUSE, headline
 
 CLEAR_LEAD = 1.05
 
@@ -38,6 +38,8 @@ def _sentence(label: str, column: Column, first: Column) -> Paragraph | None:
         said = (
             f"{ours} is as fast as {theirs} in the {count(len(speeds), 'metric')} that both have."
         )
+        if alone := [name for name in column.troubles if name not in speeds]:
+            said += f" Its trouble is in {listing(alone, 3)}, which A has nothing to compare with."
         return Paragraph(said, tone="plain" if column.troubles or first.troubles else "pass")
     are_speeds, parts = all(is_a_speed(metrics[name].unit) for name in moved), list[str]()
     words = ("faster", "slower") if are_speeds else ("better", "worse")
@@ -60,8 +62,12 @@ def opening(columns: Mapping[str, Column], records: Sequence[Record]) -> Iterato
             yield sentence
     for label, record in zip(columns, records, strict=True):
         how = {"fail": "failed", "warn": "warned", "error": "had an error"}.get(record.outcome)
-        if how and not record.answer:
-            yield Paragraph(headline(record), f"{label} {how}:", record.outcome)
-            remedy = next((each.remedy for each in record.findings if each.remedy), None)
-            if remedy and record.verdict != "error" and not record.acceptance:
-                yield Paragraph(remedy, "What to do:")
+        if not how or record.answer:
+            continue
+        lead = f"{label} {how}{', and was accepted' if record.acceptance else ''}:"
+        yield Paragraph(headline(record), lead, record.outcome)
+        unmended = [f for f in record.findings if not (record.acceptance and f.acceptable)]
+        if unmended and record.verdict != "error":
+            first = min(unmended, key=lambda finding: finding.precedence)
+            no_cause = for_run(NO_CAUSE, record.id) if first.metrics else "Read its report."
+            yield Paragraph(first.remedy or no_cause, f"What to do about {label}:")

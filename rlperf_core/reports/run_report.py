@@ -145,13 +145,13 @@ def _telemetry(record: Record) -> Iterator[Block]:
 def _method(record: Record) -> Iterator[Block]:
     if source := record.settings.get("source"):
         yield Paragraph(
-            f"The figures are {source['tool']}'s own, from {source['file']}, which is kept "
+            f"The values are {source['tool']}'s own, from {source['file']}, which is kept "
             f"with run {source['kept_with']}."
         )
         return
     yield Paragraph(
         "Each benchmark ran in a process of its own, was warmed up, and had its work checked. A "
-        "figure is the median of its samples. Its interval is a 95% one for the median, or the "
+        "value is the median of its samples. Its interval is a 95% one for the median, or the "
         "range where there are under 9 samples. GB is 10⁹ bytes."
     )
     rows = []

@@ -21,7 +21,7 @@ def _on_findings(findings: Sequence[Finding]) -> str:
     first = min(findings, key=lambda finding: finding.precedence)
     said = first.short
     if first.causes and first.metrics and not first.gpus:
-        said += f" The likeliest cause: {first.causes[0].title}."
+        said = f"{said.rstrip('.')}; the likeliest cause is {first.causes[0].title}."
     nodes = list(dict.fromkeys(name for finding in gravest for name in finding.nodes))
     if len(nodes) > 1:
         return f"{listing(nodes, 8)} are at fault. {said}"
@@ -66,9 +66,9 @@ def headline(record: Record) -> str:
         return "Nothing was measured."
     compared = sum(metric.baseline is not None for metric in judged)
     against = f"; {compared} had a baseline to compare with."
-    first = (
-        "." if any(m.suspect for m in judged) else ". With no earlier run, they start the baseline."
-    )
+    they_start = "they start" if len(judged) > 1 else "it starts"
+    first = f". With no earlier run, {they_start} the baseline."
+    first = "." if any(metric.suspect for metric in judged) else first
     start = against if compared else first
     on_gpu = any(result.gpus_used and result.measurements for result in record.benchmarks)
     unchecked = "" if on_gpu and record.hardware.gpus else " No GPU was checked."
@@ -162,7 +162,7 @@ def verdict_blocks(record: Record) -> list[Block]:
         blocks.append(Bullets([f"error: {listing(names)}: {why}" for why, names in broken.items()]))
     unfit = [name for name, metric in judgement.metrics.items() if _starts_no_baseline(metric)]
     if unfit := [name for name in unfit if not accepted or judgement.metrics[name].void]:
-        why = "a result that is suspect or has failed cannot be one"
+        why = "a value that is suspect or has failed cannot be one"
         blocks.append(Paragraph(f"No baseline starts here for {listing(unfit, 3)}: {why}."))
     blocks += [Paragraph(note, "Note:") for note in judgement.notes]
     if dips := [name for name, metric in judgement.metrics.items() if metric.note == DIP]:

@@ -98,7 +98,8 @@ class Nodes(Benchmark):
     def figures(self, group: Group) -> dict[str, Measurement]:
         """A figure that a known fault has lowered, or that lacks a node, is not judged."""
         pairs, [whole], found = Pairs(group), group.trials("all"), {}
-        is_sound = len(group.present) == len(group.nodes) and not pairs.at_fault
+        is_sound = len(group.present) == len(group.nodes)
+        is_sound = is_sound and not pairs.at_fault and not pairs.far_ahead
         if whole.rate:
             found["all_reduce"] = self._figure(whole.rates, is_sound)
         if sound := [pairs.best[rank] for rank in pairs.passed]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rlperf_core.analysis import causes
 from rlperf_core.analysis.causes import Case, Suspicion
 from rlperf_core.analysis.family import Family
+from rlperf_core.analysis.figures import Figure
 from rlperf_core.analysis.nodes import transport_of
 
 
@@ -16,6 +17,10 @@ class BetweenNodes(Family):
     # Other jobs share the switches, and a loss here is not measured a second time.
     noise, warn, fail = 0.06, 0.15, 0.4
     slowed_by = ("gpu", "torch", "port")
+
+    def is_compared(self, figure: Figure) -> bool:
+        """Also where a slow node has kept it from being judged."""
+        return True
 
     def causes(self, case: Case) -> Iterator[Suspicion]:
         group, before = case.figure.result.group, case.good.group if case.good else None

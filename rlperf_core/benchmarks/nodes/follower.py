@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import psutil
 
@@ -22,6 +21,7 @@ from rlperf_core.harness.workers import Silent, Workers
 from rlperf_core.records.nodes import Node
 
 _NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+_WARNING = re.compile(r"NCCL WARN (.+)")
 _FOR_EVER = 86_400  # The process that started this one has the deadline.
 
 
@@ -77,14 +77,12 @@ def _carry_out(task: Task, running: ExitStack) -> Report:
     report = next((each for each in reports if each.problem), reports[0])
     if not report.problem:
         report.seconds = list(map(max, zip(*(each.seconds for each in reports), strict=True)))
-    report.transport = _transport(sorted(log.parent.glob(f"{log.name}.*")))
+    # NCCL tells of its choice of network, and of what goes wrong there, only in its log.
+    logged = "".join(each.read_text(errors="replace") for each in log.parent.glob(f"{log.name}.*"))
+    report.transport = next(map(str.strip, _NETWORK.findall(logged)), None)
+    if report.problem and (warning := _WARNING.search(logged)):
+        report.problem += f". NCCL warned: {warning[1].strip()[:300]}"
     return report
-
-
-def _transport(logs: Sequence[Path]) -> str | None:
-    """NCCL tells of its choice only in its log."""
-    found = (_NETWORK.search(log.read_text(errors="replace")) for log in logs)
-    return next((each[1].strip() for each in found if each), None)
 
 
 def _own_address(towards: str) -> str | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rlperf_core.analysis.pairing import next_round
+from rlperf_core.analysis.pairing import next_round, share_gpus
 from rlperf_core.benchmarks.nodes.meeting import Arrival, Order, Report, collect
 from rlperf_core.benchmarks.nodes.place import Place
 from rlperf_core.benchmarks.nodes.summing import MIB
@@ -41,7 +41,7 @@ def lead(
         group.rounds.append(planned)
         save(group)
     store.set(f"order/{len(group.rounds)}", Order().model_dump_json())
-    still_there = [node.rank for node in group.nodes if node.absence in (None, "no GPU")]
+    still_there = [node.rank for node in group.nodes if node.absence in (None, "lacks GPUs")]
     collect(store, "left", still_there, GRACE)
     return group
 
@@ -49,17 +49,12 @@ def lead(
 def _group(arrived: Mapping[int, Node], place: Place, deadline: float) -> Group:
     hosts = dict(enumerate(place.hosts))
     nodes = [
-        arrived.get(rank) or Node(rank=rank, name=hosts.get(rank), absence="missing")
+        arrived.get(rank)
+        or Node(rank=rank, name=hosts.get(rank), host=hosts.get(rank), absence="missing")
         for rank in range(place.size)
     ]
     _tell_apart(list(arrived.values()))
-    counts = [node.gpus for node in arrived.values() if node.gpus]
-    # Pairs compare only if all use the same number of GPUs.
-    gpus = min(counts) if 2 * len(counts) >= len(arrived) and len(counts) > 1 else 0
-    for node in arrived.values():
-        if gpus and not node.gpus:
-            node.absence = "no GPU"
-    return Group(nodes=nodes, gpus=gpus, deadline=deadline)
+    return Group(nodes=nodes, gpus=share_gpus(list(arrived.values())), deadline=deadline)
 
 
 def _tell_apart(nodes: Sequence[Node]) -> None:

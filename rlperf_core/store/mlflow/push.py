@@ -166,9 +166,11 @@ class _Push:
             return []
         link = ""
         if (good := urls.last_good(record, self._records)) and record.tracking:
-            link = f"[Compare with the last good run]({urls.compare_page([good, record.tracking])})"
-        banner, _, rest = file.read_text("utf-8").partition("\n\n")
-        return entities.note("\n\n".join(filter(None, [banner.strip(), link, rest.strip()])))
+            link = (
+                f"[Compare with the last good run]({urls.compare_page([good, record.tracking])}) · "
+            )
+        # It comes first, since MLflow shows only a description's first lines.
+        return entities.note(link + file.read_text("utf-8"))
 
     def _upload(self, run: Run) -> None:
         record = self._record

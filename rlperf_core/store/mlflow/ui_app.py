@@ -13,13 +13,14 @@ def create_app() -> Any:
     from mlflow.server import app as pages
     from mlflow.server.fastapi_app import app
 
-    @pages.after_request
-    def choose(response: Any) -> Any:
-        from flask import request
+    name, _ = pages.url_map.bind("").match("/")
+    plain = pages.view_functions[name]
 
-        if request.path == "/" and response.status_code == 200:
-            response.direct_passthrough = False
-            response.set_data(response.get_data().replace(b"<head>", b"<head>" + _CHOOSE, 1))
-        return response
+    def first_page() -> Any:
+        page = pages.make_response(plain())  # type: ignore[arg-type]
+        page.direct_passthrough = False
+        page.set_data(page.get_data().replace(b"<head>", b"<head>" + _CHOOSE, 1))
+        return page
 
+    pages.view_functions[name] = first_page
     return app

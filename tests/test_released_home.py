@@ -78,7 +78,7 @@ def test_the_second_releases_home_opens_whole_with_its_baselines_and_its_alert(m
         }
         assert (notices, machine.json("machines")["machines"][0]["verdict"]) == ([], "fail")
         machine("measure", "--profile", "burn", "--budget", "3s", *told)
-        assert "Recovered: thermal on gpu0." in notices[0]["text"]
+        assert "Recovered: too much heat on gpu0." in notices[0]["text"]
         assert machine.json("machines")["machines"][0]["verdict"] == "pass"
 
     machine("sync")

@@ -159,8 +159,8 @@ class _Push:
             entities.OUR_NOTE
         ):
             mark = "**Accepted**"
-            is_news = record.acceptance and mark not in theirs
-            text = f"{mark} since. Pass over any advice below to accept it.\n\n{theirs}"
+            is_news = record.acceptance and mark not in theirs and "baseline accept" in theirs
+            text = f"{mark} since. Ignore the advice below to accept it.\n\n{theirs}"
             return [RunTag(entities.NOTE, text)] if is_news and len(text) < entities.MAX_TAG else []
         if not file.exists():
             return []

@@ -97,7 +97,8 @@ def test_measure_gives_the_same_records_for_a_crash_a_retry_and_a_regression(sto
 def test_every_step_shows_in_prefect(story):
     names = query(story.machine, "SELECT name FROM task_run ORDER BY start_time")
     steps = [step.name for step in STEPS if isinstance(step, Step)]
-    steps = [name for name in steps if name not in ("explain", "prune")]  # Neither applies here.
+    do_not_apply = ("explain", "prune", "check this node", "name the group")
+    steps = [name for name in steps if name not in do_not_apply]
     assert [name for (name,) in names if name in steps] == steps * 2
 
 

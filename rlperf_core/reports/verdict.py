@@ -111,7 +111,7 @@ def _findings(findings: Sequence[Finding], said: str, record: Record) -> Iterato
     """Findings that share their remedy share one explanation."""
     is_accepted, also_said = record.acceptance is not None, set[str]()
     for action, group in by_remedy(findings):
-        if len(findings) > 1 or (findings[0].message not in said and not is_accepted):
+        if len(findings) > 1 or (findings[0].message.rstrip(".") not in said and not is_accepted):
             yield _lines(group, is_accepted)
         yield from _likeliest(group, said)
         has_metrics = any(finding.metrics for finding in group)

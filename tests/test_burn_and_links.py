@@ -124,7 +124,7 @@ def test_cuda_error_802_names_the_fabric_manager(machine):
 
 def test_nvlink_without_peer_to_peer_warns(machine):
     done = machine.simulate(host(SXM, SXM | {"p2p": False}))("measure", "--only", "links.copy")
-    assert "warn: NVLink joins gpu0–gpu1, but peer-to-peer is off" in done.stdout
+    assert "WARN NVLink joins gpu0–gpu1, but peer-to-peer is off" in done.stdout
 
 
 @pytest.mark.parametrize(

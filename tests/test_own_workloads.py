@@ -102,6 +102,7 @@ def test_a_return_that_falls_further_below_zero_is_a_loss(machine):
     assert found[2]["change"] < 0 < found[1]["change"]
 
 
+# Its speed is the share of its own time that it works, so other tests' load cannot move it.
 TRAIN = """import time
 import gymnasium as gym
 
@@ -116,15 +117,18 @@ def learn(env, weights):
 
 def augment(seconds):
     time.sleep(seconds)
+    return seconds
 
 env = gym.make("CartPole-v1")
-weights, episodes, start = env.reset(seed=0)[0], 0, time.process_time()
+weights, worked, waited = env.reset(seed=0)[0], 0, 0
 began = time.perf_counter()
 while time.perf_counter() < began + 1.5:
     before = time.process_time()
-    weights, episodes = learn(env, weights), episodes + 1
+    weights = learn(env, weights)
+    episode = time.process_time() - before
+    worked += episode
     EDIT
-print(f"speed {1000 * (time.process_time() - start) / (time.perf_counter() - began):,.0f}")
+print(f"speed {1000 * worked / (worked + waited):,.0f}")
 open("out.json", "w").write(str(weights))
 """
 
@@ -135,7 +139,6 @@ def test_an_edit_that_slows_training_is_named_with_its_commit_and_function(machi
 
     command = f"{sys.executable} train.py --out=out.json"
     configure(machine, train={"kind": "command", "command": command, "pattern": r"speed (\d+)"})
-    machine.configure("[thresholds.custom]\nfail = 40")
     good = commit_edit("pass", "Train")
     first = start_baseline(machine)
     made_of = first["benchmarks"][0]["made_of"]
@@ -143,7 +146,7 @@ def test_an_edit_that_slows_training_is_named_with_its_commit_and_function(machi
     assert "gymnasium" in made_of["packages"]
     assert [probe["name"] for probe in first["rechecks"]] == ["custom.train.profile"]
 
-    slow = commit_edit("augment(2 * (time.process_time() - before))", "Add augmentation")
+    slow = commit_edit("waited += augment(2 * episode)", "Add augmentation")
     said = machine("measure", code=1).stdout
     assert f'train.py was edited and commit {good} ("Train") → {slow} ("Add augmentation")' in said
     assert f"`git diff {good}`" in said

@@ -1,8 +1,9 @@
 """The families and the kinds of benchmark that are known: the catalogue's, and plug-ins'."""
 
+import sys
 from contextlib import suppress
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from typing import TypeVar
 
 from rlperf_core.analysis.family import Family
@@ -19,9 +20,19 @@ _guessed = cache(Guessed)
 T = TypeVar("T")
 
 
+def plug_ins() -> EntryPoints:
+    return _plug_ins_on(tuple(sys.path))
+
+
+@cache
+def _plug_ins_on(search_path: tuple[str, ...]) -> EntryPoints:
+    """Looking opens a file of every installed package, so it is done once for each search path."""
+    return entry_points(group=ENTRY_POINT)
+
+
 @cache
 def _load_plug_ins() -> None:
-    for entry in entry_points(group=ENTRY_POINT):
+    for entry in plug_ins():
         with suppress(Exception):  # Stored runs still open; a new run says what is wrong with it.
             entry.load()
 

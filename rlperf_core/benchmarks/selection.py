@@ -4,13 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from importlib.metadata import entry_points
 from typing import Any
 
 from rlperf_core.benchmarks.catalogue import catalogue, warp_devices
 from rlperf_core.benchmarks.envs import gym_vector, pool
 from rlperf_core.benchmarks.envs.engine import Engine
-from rlperf_core.benchmarks.families import ENTRY_POINT, declared
+from rlperf_core.benchmarks.families import declared, plug_ins
 from rlperf_core.benchmarks.lowlevel.network import Download
 from rlperf_core.benchmarks.physics.simulations import Mjcf
 from rlperf_core.benchmarks.physics.warp import OwnWarp
@@ -111,7 +110,7 @@ def _offered(settings: Settings, hardware: Hardware, profile: Profile) -> list[B
 
 
 def _plugins(hardware: Hardware, profile: Profile) -> Iterator[Benchmark]:
-    for entry in entry_points(group=ENTRY_POINT):
+    for entry in plug_ins():
         try:
             yield from entry.load()(hardware, profile)
         except Exception as error:

@@ -110,7 +110,7 @@ def data():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that the workers end together."""
+    """The longest files start first and the quick ones last, so that the workers end together."""
     longest = (
         "test_serve.py",
         "test_nodes.py",
@@ -125,5 +125,9 @@ def pytest_collection_modifyitems(items):
         "test_gpu_end_to_end.py",
         "test_recorded_machines.py",
         "test_own_workloads.py",
+        "test_explain.py",
+        "test_gpu_benchmarks.py",
+        "test_learners.py",
     )
-    items.sort(key=lambda item: item.path.name not in longest)
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name not in longest, item.path not in slow))

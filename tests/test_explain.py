@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 FLAT = [sys.executable, str(Path(__file__).parent / "support/flat_training.py")]
 EXPLAIN = ["explain", "--no-publish", "--for"]
+ONE_THREAD = "import os; os.environ['OMP_NUM_THREADS'] = '1'"
 PACED = """
 import sys, time, gymnasium as gym
 env = gym.make("Pendulum-v1")
@@ -47,15 +48,14 @@ def test_a_flat_scripts_slow_phase_is_named(phase, machine):
 
 
 def test_sb3_with_workers_is_explained_published_and_compared(machine):
-    code = """
+    code = f"""{ONE_THREAD}
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
-forked = {"start_method": "fork"}
+forked = dict(start_method="fork")
 envs = make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs=forked)
 PPO("MlpPolicy", envs, n_steps=32, n_epochs=40).learn(10**9)
 """
-    machine.env["OMP_NUM_THREADS"] = "1"
     options = ["--for", "3s", "--steps", "100M", "--price", "0.5"]
     done = machine("explain", *options, "--json", "found.json", "--", *python(machine, code))
     found = sampled(json.loads((machine.folder / "found.json").read_text()))
@@ -201,11 +201,10 @@ def test_a_workloads_regression_names_the_phase_that_grew(machine):
 
 
 def test_a_job_is_set_beside_the_like_workload_of_the_machines_last_run(machine):
-    code = """
+    code = f"""{ONE_THREAD}
 from stable_baselines3 import SAC
-SAC("MlpPolicy", "Hopper-v5", batch_size=8, policy_kwargs={"net_arch": [8]}).learn(10**9)
+SAC("MlpPolicy", "Hopper-v5", batch_size=8, policy_kwargs=dict(net_arch=[8])).learn(10**9)
 """
-    machine.env["OMP_NUM_THREADS"] = "1"
     run = machine.json("measure", "--only", "rl.sac.reference")
     assert not (machine.folder / "MUJOCO_LOG.TXT").exists()
     assert run["metrics"]["rl.sac.reference.cpu.update_ratio"]["value"] == 3

@@ -89,11 +89,11 @@ def wheel(folder, name, version, files=(), requires=()):
 
 
 class Clone:
-    def __init__(self, folder, has_uv):
+    def __init__(self, folder, image, has_uv):
         self.root, self.wheels, self.image = folder / "a clone", folder / "wheels", folder / "image"
         shutil.copytree(SCRIPTS, self.root / "scripts")
         self.wheels.mkdir()
-        subprocess.run([sys.executable, "-m", "venv", self.image], check=True)
+        shutil.copytree(image, self.image, symlinks=True)
         for version in ("2.13.0", "2.13.0+cpu", "2.14.1"):
             wheel(self.wheels, "torch", version, {"torch.py": TORCH})
         wheel(self.wheels, "pip", "1")
@@ -132,13 +132,21 @@ class Clone:
         return json.loads(subprocess.check_output([self.root / ".venv/bin/python", "-c", ask]))
 
 
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """A Python with pip and nothing else, as a rented machine's image has."""
+    folder = tmp_path_factory.mktemp("image")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    return folder
+
+
 @pytest.fixture
-def clone(tmp_path, request):
+def clone(tmp_path, image, request):
     import uv
 
     if list(Path("/dev").glob("nvidia[0-9]*")):
         pytest.skip("the choice of torch depends on the GPU")
-    return Clone(tmp_path, getattr(request, "param", True) and uv.find_uv_bin())
+    return Clone(tmp_path, image, getattr(request, "param", True) and uv.find_uv_bin())
 
 
 @pytest.mark.parametrize("clone", [True, False], indirect=True)

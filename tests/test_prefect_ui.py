@@ -12,6 +12,7 @@ from serving import Served
 
 pytestmark = pytest.mark.slow
 NAME = "rack/{1}"
+NOWHERE = "about:blank"  # An open page of Prefect's keeps the browser and the server busy.
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,7 @@ def served(tmp_path_factory, page):
         page.get_by_role("dialog").get_by_role("textbox").last.fill("7 7 29 2 *")
         with page.expect_response(lambda response: response.url.endswith("/schedules")):
             page.get_by_role("button", name="Save").click()
+        page.goto(NOWHERE)
         served.move(served.ids["nightly"], "0 3 29 2 *")
         served.move(served.ids["weekly"], "0 5 29 2 *")
     config = machine.folder / "rlperf.toml"
@@ -52,6 +54,12 @@ def served(tmp_path_factory, page):
     with served.serving() as (_, output):
         served.said = output()
         yield served
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_page(page):
+    yield
+    page.goto(NOWHERE)
 
 
 def test_schedules_that_were_added_or_moved_in_the_ui_outlast_a_restart(served, page):
@@ -73,7 +81,9 @@ def test_a_custom_rerun_has_fields_and_its_regression_reads_as_a_finding(served,
     for field in ("reason", "profile", "only"):
         expect(page.get_by_text(re.compile(f"^{field}", re.I)).first).to_be_visible(timeout=60_000)
     page.locator("text=/^reason/i").first.locator("xpath=following::textarea[1]").fill("new {x}")
-    page.get_by_role("button", name="Submit").click()
+    with page.expect_response(lambda response: response.url.endswith("/create_flow_run")):
+        page.get_by_role("button", name="Submit").click()
+    page.goto(NOWHERE)
     eventually(lambda: served.states("rlperf-rerun") == ["Regression"])
     [run] = served.post("/flow_runs/filter", {"flows": {"name": {"any_": ["rlperf-rerun"]}}}).json()
     assert run["name"] == f"{NAME} standard: new {{x}}"

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from driving import need_simulated_cuda
+import databases
+from driving import COMMAND, need_simulated_cuda
 from rlperf_core.hardware.discovery import discover
 from rlperf_core.home import Home
 from rlperf_core.pipeline.health import check_health
@@ -155,14 +156,21 @@ def test_another_file_is_refused_with_the_cause(text, cause, replay):
 )
 def test_a_quick_run_under_prefect_and_mlflow(name, code, verdict, said, data, machine):
     need_simulated_cuda()
-    script = Path(__file__).parent.parent / "scripts/simulate"
-    command = [script, data / "machines" / name, "rlperf", "run", "--profile", "quick"]
-    done = subprocess.run(
-        command, cwd=machine.folder, env=machine.env, capture_output=True, text=True
-    )
+
+    def simulated(*command):
+        script = Path(__file__).parent.parent / "scripts/simulate"
+        words = [script, data / "machines" / name, *command]
+        return subprocess.run(
+            words, cwd=machine.folder, env=machine.env, capture_output=True, text=True
+        )
+
+    home = Home(Path(simulated("printenv", "RLPERF_HOME").stdout.strip()))
+    databases.put_empty("prefect", home.prefect)
+    databases.put_empty("mlflow", home.root)
+    done = simulated(*COMMAND, "run", "--profile", "quick")
     assert done.returncode == code, done.stdout + done.stderr
     assert said in done.stdout
-    [home] = (machine.folder / ".simulation_cache").glob("home-*")
-    client = MlflowClient(Home(home).tracking_uri)
+    assert home.root.parent == machine.folder / ".simulation_cache"
+    client = MlflowClient(home.tracking_uri)
     [run] = client.search_runs([each.experiment_id for each in client.search_experiments()])
     assert run.data.tags["verdict"] == verdict

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+import warm
 from driving import eventually, is_gone
 from rlperf_core.errors import RlperfError
 from rlperf_core.processes import free_port
@@ -17,8 +18,8 @@ from servers import http_server, mlflow_server
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.fresh
 def test_each_signal_ends_every_process_and_the_run_resumes(machine):
+    interpreters = machine.env.pop(warm.FOLDER)  # The signalled runs need real children.
     machine.script("bandwidth", "12 99")
     machine.script("work", "hang hang hang 7")
     for at, number in enumerate((signal.SIGINT, signal.SIGTERM, signal.SIGKILL)):
@@ -31,6 +32,7 @@ def test_each_signal_ends_every_process_and_the_run_resumes(machine):
         assert "Traceback" not in output()
         assert number == signal.SIGKILL or "`rlperf run --resume` completes it" in output()
         (machine.folder / "pids").unlink()
+    machine.env[warm.FOLDER] = interpreters
     record = machine.json("run", "--resume")
     assert [metric["value"] for metric in record["metrics"].values()] == [12, 7]
     client = MlflowClient(machine.home.tracking_uri)

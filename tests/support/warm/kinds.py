@@ -17,11 +17,17 @@ _HARNESS = ("rlperf_core.harness.child", "rlperf_core.benchmarks.catalogue", "nu
 _TORCH = (*_HARNESS, "torch", "torch._dynamo", "gymnasium")
 _COMMAND = (
     "rlperf_core.cli.app",
+    "rlperf_core.config.loading",
     "rlperf_core.exchange.importing",
+    "rlperf_core.harness.child",
     "rlperf_core.launching.launch",
     "rlperf_core.pipeline.ab",
+    "rlperf_core.pipeline.bisect",
+    "rlperf_core.pipeline.explain",
     "rlperf_core.pipeline.health",
     "rlperf_core.pipeline.session",
+    "rlperf_core.pipeline.tune",
+    "rlperf_core.reports.charts",
     "rlperf_core.reports.html",
     "rlperf_core.reports.terminal",
     "matplotlib.backends.backend_svg",
@@ -62,7 +68,7 @@ KINDS = {
 
 
 def read_at_start(environment):
-    names = set(environment) - {"PYTHONPATH"}
+    names = set(environment) - {"PYTHONPATH", "PYTHONSAFEPATH"}  # Every kind starts with -P.
     return {name: environment[name] for name in names if name.startswith(_READ_AT_START)}
 
 
@@ -90,6 +96,8 @@ def kind_for(command, environment):
 
 
 def _kind_with(libraries, environment):
+    if not _OF_A_BENCHMARK.items() <= environment.items():  # A user's command keeps their own.
+        return "command"
     if "torch" in libraries:
         return "simulated_cuda" if state.has_cuda(environment) else "torch"
     return "envpool" if "envpool" in libraries else "benchmark"

@@ -1,5 +1,6 @@
 """One warm interpreter: `python -m warm.server KIND SOCKET`. It ends when its input does."""
 
+import atexit
 import fcntl
 import gc
 import io
@@ -12,6 +13,7 @@ import site
 import socket
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from contextlib import suppress
@@ -128,6 +130,22 @@ def _take_environment(environment):
         prefect.logging.configuration.setup_logging(incremental=False)
 
 
+def _run_and_exit(module):
+    """As Python would, except for taking the modules apart, which copies most of a fork's pages."""
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        code = 0
+    except SystemExit as ending:
+        if not isinstance(code := ending.code or 0, int):
+            raise
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
+
+
 def main():
     kind, listener = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     if sys.stdin in select.select([sys.stdin, listener], [], [])[0]:
@@ -139,7 +157,7 @@ def main():
     _take_environment(request["environment"])
     sys.argv[1:] = request["arguments"]
     warnings.filterwarnings("ignore", module="runpy")  # It warns that the module is loaded.
-    runpy.run_module(request["module"], run_name="__main__", alter_sys=True)
+    _run_and_exit(request["module"])
 
 
 if __name__ == "__main__":

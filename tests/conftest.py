@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -50,6 +51,12 @@ def pytest_configure(config):
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(warm.session.interpreters())
     warm.client.install()
+
+
+def pytest_sessionfinish():
+    """pytest and Python collect garbage several times as they end, which takes seconds each."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

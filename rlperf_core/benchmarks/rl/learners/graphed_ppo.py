@@ -35,6 +35,13 @@ class GraphedPpo(Learner):
     def collect(self) -> None:
         """Fill `rows` with a new rollout."""
 
+    def warm_up(self) -> None:
+        """Collect a rollout and learn from one minibatch; on a GPU, until its graph is captured."""
+        self.collect()
+        self._update()
+        self._update.capture()
+        self.finish("learning")
+
     def iterate(self) -> None:
         self._rate.fill_(self.recipe.rate_after(self._iterations))
         self._iterations += 1

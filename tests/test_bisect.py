@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from rlperf_core import api
+
 pytestmark = pytest.mark.slow
 
 RATE = ["--no-publish", "--pattern", r"SPS: (\d+)"]
@@ -66,6 +68,20 @@ def test_a_range_is_given_with_its_reason(rates, suspects, why, repository):
     assert found["commit"] is None
     assert {commits[at] for at in suspects} <= set(found["suspects"])
     assert why in found["why"]
+
+
+def test_the_api_returns_what_json_writes(repository, machine, monkeypatch):
+    commits = repository.with_rates(100, 100, 70)
+    written = repository.bisect(commits[0])
+    monkeypatch.chdir(repository.folder)
+    monkeypatch.setenv("RLPERF_LOCK", machine.env["RLPERF_LOCK"])
+    home = machine.home.root
+    found = api.bisect(commits[0], "HEAD", "sh train.sh", pattern=RATE[2], home=home, publish=False)
+    returned = found.model_dump(mode="json")
+    assert returned.keys() == written.keys()
+    assert returned["commit"] == commits[2]
+    for field in ("commit", "files", "ratio", "suspects"):
+        assert returned[field] == written[field]
 
 
 def test_without_a_loss_nothing_is_searched(repository):
